@@ -1,0 +1,1 @@
+"""Errors, element types and debugging options: what every other package needs."""

@@ -1,0 +1,25 @@
+"""Every refusal is an `Error`. The subclass says whose fault it is."""
+
+
+class Error(Exception):
+    """einfuse cannot compile or run what it was given; the message says where and why."""
+
+
+class ProgramError(Error):
+    """The program or model is malformed."""
+
+
+class InputError(Error):
+    """The arguments or feeds do not suit the program."""
+
+
+class UnsupportedError(Error):
+    """The program is valid, but needs something that einfuse lacks."""
+
+
+class ScheduleError(Error):
+    """A schedule step is illegal where it was applied."""
+
+
+class CompilerError(Error):
+    """einfuse broke one of its own invariants."""

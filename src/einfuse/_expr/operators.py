@@ -1,0 +1,85 @@
+"""The scalar operators, and what each means: the NumPy function here is its definition.
+
+Integers wrap. Integer `div` truncates, `rem` takes the dividend's sign and `mod` the divisor's; all three give 0 for
+a divisor of 0. A shift by the type's width or more shifts every bit out. `max` and `min` pass NaN on, while `max_any`
+may return either operand if one is NaN. `round` takes ties to even. `and`, `or`, `xor` and `not` are bitwise, hence
+logical on bool. A cast from float to integer truncates, and gives an unspecified integer when out of range.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from einfuse._base.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`kinds` holds the NumPy kinds that it accepts; `cost` is roughly its vector instructions."""
+
+    arity: int
+    kinds: str
+    cost: int
+    compute: Callable[..., Any]
+    is_comparison: bool = False
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    return np.asarray(a.astype(np.float64) * b + c, a.dtype)
+
+
+_NUMBERS, _ALL, _BITS = "iuf", "biuf", "biu"
+_LIBM = {
+    "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "sinh": np.sinh, "cosh": np.cosh,
+    "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh, "expm1": np.expm1,
+}  # fmt: skip
+
+OPERATORS: dict[str, Operator] = {
+    "add": Operator(2, _NUMBERS, 1, np.add),
+    "sub": Operator(2, _NUMBERS, 1, np.subtract),
+    "mul": Operator(2, _NUMBERS, 1, np.multiply),
+    "div": Operator(2, _NUMBERS, 12, _divide),
+    "rem": Operator(2, _NUMBERS, 60, np.fmod),
+    "mod": Operator(2, _NUMBERS, 60, np.mod),
+    "neg": Operator(1, _NUMBERS, 1, np.negative),
+    "abs": Operator(1, _NUMBERS, 1, np.abs),
+    "max": Operator(2, _ALL, 1, np.maximum),
+    "min": Operator(2, _ALL, 1, np.minimum),
+    "max_any": Operator(2, _ALL, 1, np.maximum),
+    "fma": Operator(3, "f", 1, _fused_multiply_add),
+    "lt": Operator(2, _ALL, 1, np.less, is_comparison=True),
+    "le": Operator(2, _ALL, 1, np.less_equal, is_comparison=True),
+    "eq": Operator(2, _ALL, 1, np.equal, is_comparison=True),
+    "ne": Operator(2, _ALL, 1, np.not_equal, is_comparison=True),
+    "and": Operator(2, _BITS, 1, np.bitwise_and),
+    "or": Operator(2, _BITS, 1, np.bitwise_or),
+    "xor": Operator(2, _BITS, 1, np.bitwise_xor),
+    "not": Operator(1, _BITS, 1, np.invert),
+    "shl": Operator(2, "iu", 1, np.left_shift),
+    "shr": Operator(2, "iu", 1, np.right_shift),
+    "floor": Operator(1, "f", 1, np.floor),
+    "ceil": Operator(1, "f", 1, np.ceil),
+    "round": Operator(1, "f", 1, np.rint),
+    "trunc": Operator(1, "f", 1, np.trunc),
+    "sqrt": Operator(1, "f", 16, np.sqrt),
+    "exp": Operator(1, "f", 16, np.exp),
+    "log": Operator(1, "f", 24, np.log),
+    "log1p": Operator(1, "f", 40, np.log1p),
+    "tanh": Operator(1, "f", 24, np.tanh),
+    "erf": Operator(1, "f", 24, _erf),
+    "sin": Operator(1, "f", 30, np.sin),
+    "cos": Operator(1, "f", 30, np.cos),
+    "pow": Operator(2, "f", 100, np.float_power),
+    **{name: Operator(1, "f", 300, function) for name, function in _LIBM.items()},
+}

@@ -1,0 +1,217 @@
+"""Typed scalar expressions. Nodes are immutable and interned; make them with the functions of `_expr.build`."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol, Self
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from einfuse._base.dtypes import DType, Number
+from einfuse._expr.index import Atom, Index, Var
+
+
+class Source(Protocol):
+    """What a `Read` reads: a tensor in the tensor IR, a buffer in the loop IR. Compared by identity."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Expr:
+    """A value of type `dtype`, computed from the values `args` and the integers `indices`."""
+
+    __slots__ = ("__weakref__", "args", "digest", "dtype", "indices", "sources", "vars")
+    _interned: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+
+    dtype: DType
+    args: tuple[Expr, ...]
+    indices: tuple[Index, ...]
+    vars: frozenset[Var]
+    sources: frozenset[Source]
+    digest: int  # the same in every process, which lets indices that hold lookups be ordered
+
+    def __new__(cls, *fields: Any) -> Self:
+        found: Self | None = Expr._interned.get((cls, *fields))
+        if found is None:
+            found = super().__new__(cls)
+            Expr._interned[cls, *fields] = found
+            found.args, found.indices, found.vars, found.sources = (), (), frozenset(), frozenset()
+            found.digest = zlib.crc32(found._define(*fields).encode())
+            for index in found.indices:
+                found.vars |= index.vars
+                found.digest = hash((found.digest, index.lo, index.hi, index.offset))
+            for child in found.children():
+                found.digest = hash((found.digest, child.digest))
+                if not child.vars <= found.vars:
+                    found.vars |= child.vars
+                if not child.sources <= found.sources:
+                    found.sources |= child.sources
+        return found
+
+    def _define(self, *fields: Any) -> str:
+        """Set the node's fields, and return a label that tells it from others with the same children."""
+        raise NotImplementedError
+
+    def children(self) -> Sequence[Expr]:
+        """`args`, and the values that `indices` look up."""
+        if not any(index.lookups for index in self.indices):
+            return self.args
+        looked_up = [atom.value for index in self.indices for atom in index.atoms() if isinstance(atom, Lookup)]
+        return [*self.args, *looked_up]
+
+    def spell(self, args: Sequence[str]) -> str:
+        """This node as text, given the text of its `args`."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        """Long subexpressions that are used more than once are named with `:=`, so the text is never exponential."""
+        nodes = list(postorder([self], lambda node: node.args))
+        uses: dict[Expr, int] = {}
+        for node in nodes:
+            for arg in node.args:
+                uses[arg] = uses.get(arg, 0) + 1
+        text: dict[Expr, str] = {}
+        named: list[str] = []
+        for node in nodes:
+            text[node] = node.spell([text[arg] for arg in node.args])
+            if uses.get(node, 0) > 1 and node.args:
+                named.append(f"t{len(named)} := {text[node]}")
+                text[node] = f"t{len(named) - 1}"
+        return ", ".join([*named, text[self]])
+
+
+class Const(Expr):
+    """`Const(bits, dtype)`: keyed by its bytes, since 0.0 equals -0.0 and NaN differs from itself."""
+
+    __slots__ = ("bits", "value")
+    bits: bytes
+    value: Number
+
+    def _define(self, *fields: Any) -> str:
+        self.bits, self.dtype = fields
+        self.value = np.frombuffer(self.bits, self.dtype.numpy).item()
+        return str(self.bits.hex())
+
+    def spell(self, args: Sequence[str]) -> str:
+        plain = self.dtype in (DType.FLOAT32, DType.INT64, DType.BOOL)
+        return str(self.dtype.numpy.type(self.value)) if plain else f"{self.dtype}({self.value})"
+
+
+class IndexValue(Expr):
+    """`IndexValue(index)`: an index as an int64."""
+
+    __slots__ = ("index",)
+    index: Index
+
+    def _define(self, *fields: Any) -> str:
+        self.indices, self.dtype, self.index = fields, DType.INT64, fields[0]
+        return "index"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"({self.index})"
+
+
+class NonNeg(Expr):
+    """`NonNeg(index)`: whether `index >= 0`. Every comparison of indices takes this form."""
+
+    __slots__ = ("index",)
+    index: Index
+
+    def _define(self, *fields: Any) -> str:
+        self.indices, self.dtype, self.index = fields, DType.BOOL, fields[0]
+        return "nonneg"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"({self.index} >= 0)"
+
+
+class Read(Expr):
+    """`Read(source, indices)`: one element."""
+
+    __slots__ = ("source",)
+    source: Source
+
+    def _define(self, *fields: Any) -> str:
+        self.source, self.indices = fields
+        self.dtype, self.sources = self.source.dtype, frozenset([self.source])
+        return str(self.source.name)
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"{self.source.name}[{', '.join(map(str, self.indices))}]"
+
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+
+
+class Op(Expr):
+    """`Op(name, args, dtype)`: one of `OPERATORS`, or `cast`, `bitcast` or `select`. All its operands are evaluated."""
+
+    __slots__ = ("name",)
+    name: str
+
+    def _define(self, *fields: Any) -> str:
+        self.name, self.args, self.dtype = fields
+        return str(self.name)
+
+    def spell(self, args: Sequence[str]) -> str:
+        if self.name in _INFIX:
+            return f"({args[0]} {_INFIX[self.name]} {args[1]})"
+        name = {"cast": str(self.dtype), "bitcast": f"as_{self.dtype}"}.get(self.name, self.name)
+        return f"{name}({', '.join(args)})"
+
+
+class When(Expr):
+    """`When(condition, then, otherwise)`: only the chosen side is evaluated, so the condition can guard its reads."""
+
+    __slots__ = ()
+
+    def _define(self, *fields: Any) -> str:
+        self.args, self.dtype = fields, fields[1].dtype
+        return "when"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"({args[1]} if {args[0]} else {args[2]})"
+
+
+class Lookup(Atom):
+    """`Lookup(value, extent)`: an int64 from data, used as an index. Outside `range(extent)` it fails the run."""
+
+    __slots__ = ("extent", "value")
+    value: Expr
+    extent: Index
+
+    def _define(self, *fields: Any) -> None:
+        self.value, self.extent = fields
+        self.lo, self.hi, self.level = 0, max(self.extent.hi - 1, 0), self.extent.level + 1
+        self.key = f"data{self.value.digest}<{self.extent.key}"
+        self.vars, self.lookups = self.value.vars | self.extent.vars, frozenset([self])
+
+    def __repr__(self) -> str:
+        return f"checked({self.value}, {self.extent})"
+
+
+def postorder(
+    roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] = Expr.children, skip: Container[Expr] = ()
+) -> Iterator[Expr]:
+    """Each node under `roots` once, after its children, leaving out what lies under `skip`. Does not recurse."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen and node not in skip:
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(child, False) for child in reversed(children(node))]
+
+
+def reads_in(expr: Expr) -> list[Read]:
+    """The distinct reads of `expr` in order of evaluation, those inside subscripts included."""
+    return [node for node in postorder([expr]) if isinstance(node, Read)]
