@@ -1,0 +1,270 @@
+"""Walks a model node by node, inlining functions and the branches that constant conditions choose."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import Error, InputError, ProgramError, UnsupportedError
+from einfuse._frontends.onnx import converters  # noqa: F401 (fills CONVERTERS)
+from einfuse._frontends.onnx.files import array_of, read_model
+from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes
+from einfuse._frontends.onnx.inputs import declare_inputs
+from einfuse._frontends.onnx.node import CONVERTERS, Node, Signature, signature_of
+from einfuse._ops.builder import Builder
+from einfuse._ops.values import DependsOnData, Values
+from einfuse._tensor.ir import Constant, Program, Tensor
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+_DEEPEST_NESTING = 100
+
+# Stored tensors are decoded when first read; None is an optional argument that a caller left out.
+_Value = Tensor | onnx.TensorProto | onnx.SparseTensorProto | None
+_Attributes = Mapping[str, onnx.AttributeProto]
+
+
+class NeedsValues(UnsupportedError):
+    """The values of the inputs `names` decide shapes or axes: load the model again with them as `values`."""
+
+    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.names = tuple(names)
+
+
+def load(
+    source: Path | onnx.ModelProto,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    values: Mapping[str, Array] | None = None,
+) -> Program:
+    """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants."""
+    model, folder = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source.parent)
+    graph, values = model.graph, values or {}
+    if not graph.output:
+        raise ProgramError("the model has no outputs")
+    if not model.opset_import:
+        raise ProgramError("the model names no opset; is the file truncated?")
+    importer = _Importer(model, folder)
+    scope = _Scope(_opset(model.opset_import, NEWEST_OPSET))
+    scope.values.update(dict.fromkeys(info.name for info in graph.input))
+    nodes = importer.enter(graph, scope)
+
+    inputs = declare_inputs(graph, {**(shapes or {}), **{name: np.shape(array) for name, array in values.items()}})
+    for tensor in inputs:
+        scope.values[tensor.name] = tensor
+        if tensor.name in values:
+            array = np.array(values[tensor.name])
+            if array.dtype != tensor.dtype.numpy:
+                raise InputError(f"input {tensor.name!r} must be {tensor.dtype}, not {array.dtype}")
+            scope.values[tensor.name] = Constant(tensor.name, array)
+    names = [info.name for info in graph.output]
+    try:
+        results = importer.run(nodes, names, scope)
+    except DependsOnData as error:
+        wanted = {*error.inputs, *values, *_static_values(nodes)}
+        raise NeedsValues(str(error), [tensor.name for tensor in inputs if tensor.name in wanted]) from None
+    return importer.g.program(inputs, dict(zip(names, results, strict=True)))
+
+
+def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
+    return next((entry.version for entry in imports if not domain_of(entry.domain)), default)
+
+
+def _static_values(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    """The values that converters will ask for, and all that those are computed from, so that one retry is enough."""
+    wanted: set[str] = set()
+    for node in reversed(nodes):
+        if node.op_type in ("Shape", "Size"):
+            continue
+        if not wanted.isdisjoint(node.output):
+            wanted.update(names_read(node))
+        elif node.op_type in CONVERTERS:
+            wanted.update(name for place, name in enumerate(node.input) if place in CONVERTERS[node.op_type].static)
+    return wanted
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{culprit}: {error}",)
+        raise
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The inside of a graph or a function. `origin`, if set, is the operator that all of it stands for."""
+
+    opset: int
+    values: ChainMap[str, _Value] = field(default_factory=ChainMap)
+    attributes: _Attributes = field(default_factory=dict)
+    origin: str = ""
+    depth: int = 0
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        self.g = Builder()
+        self._values, self._folder = Values(self.g), folder
+        self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+
+    def enter(self, graph: onnx.GraphProto, scope: _Scope) -> list[onnx.NodeProto]:
+        """Put the graph's initializers in scope, and return the nodes to run, all of which are supported."""
+        scope.values.update({tensor.name: tensor for tensor in graph.initializer})
+        scope.values.update({tensor.values.name: tensor for tensor in graph.sparse_initializer})
+        nodes = needed_nodes(graph.node, [info.name for info in graph.output], scope.values)
+        self._check_support(nodes, scope.opset)
+        return nodes
+
+    def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self._functions.get((domain_of(node.domain), node.op_type, node.overload))
+
+    def _check_support(self, nodes: Sequence[onnx.NodeProto], opset: int) -> None:
+        missing: Counter[str] = Counter()
+        first: dict[str, str] = {}
+        seen: set[int] = set()
+        pending = [(nodes, opset)]
+        while pending:
+            nodes, opset = pending.pop()
+            for node in nodes:
+                function = self._function(node)
+                if function is None:
+                    if lack := _lack(node, opset):
+                        missing[lack] += 1
+                        first.setdefault(lack, label(node).removeprefix(f"{node.op_type} "))
+                elif id(function) not in seen:
+                    seen.add(id(function))
+                    pending.append((function.node, _opset(function.opset_import, opset)))
+        if missing:
+            listed = [
+                f"{lack} ({f'{count} nodes, first' if count > 1 else 'node'} {first[lack]})"
+                for lack, count in sorted(missing.items())
+            ]
+            raise UnsupportedError(f"unsupported operators: {', '.join(listed)}")
+
+    def run(self, nodes: Sequence[onnx.NodeProto], results: Sequence[str], scope: _Scope) -> list[Tensor]:
+        if scope.depth > _DEEPEST_NESTING:
+            raise ProgramError("functions or branches are nested too deeply; does a function call itself?")
+        for node in nodes:
+            if scope.depth:
+                self._run_node(node, scope)
+            else:
+                with _blaming(label(node)):
+                    self._run_node(node, scope)
+        tensors = [self._tensor(name, scope) for name in results]
+        if None in tensors:
+            raise ProgramError(f"output {results[tensors.index(None)]!r} has no value")
+        return [tensor for tensor in tensors if tensor is not None]
+
+    def _tensor(self, name: str, scope: _Scope) -> Tensor | None:
+        value = scope.values[name] if name else None
+        if value is None or isinstance(value, Tensor):
+            return value
+        with _blaming(f"initializer {name!r}"):
+            tensor = scope.values[name] = Constant(name, array_of(value, self._folder))
+        return tensor
+
+    def _run_node(self, node: onnx.NodeProto, scope: _Scope) -> None:
+        inputs = [self._tensor(name, scope) for name in node.input]
+        attributes = {
+            attribute.name: scope.attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+            for attribute in node.attribute
+            if not attribute.ref_attr_name or attribute.ref_attr_name in scope.attributes
+        }
+        function = self._function(node)
+        if function is not None:
+            outputs = self._call(function, node, inputs, attributes, scope)
+        else:
+            outputs = self._operator(node, inputs, attributes, scope)
+        if any(node.output[len(outputs) :]):
+            raise UnsupportedError(f"only {len(outputs)} of its {len(node.output)} outputs can be computed")
+        scope.values.update(zip(node.output, outputs, strict=False))
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Tensor | None],
+        attributes: _Attributes,
+        caller: _Scope,
+    ) -> Sequence[Tensor | None]:
+        if len(inputs) > len(function.input):
+            raise ProgramError(f"function {function.name} cannot take {len(inputs)} inputs")
+        arguments: dict[str, _Value] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        attributes = {**{default.name: default for default in function.attribute_proto}, **attributes}
+        opset = _opset(function.opset_import, caller.opset)
+        scope = _Scope(opset, ChainMap(arguments), attributes, caller.origin, caller.depth + 1)
+        wanted = [formal for formal, actual in zip(function.output, node.output, strict=False) if actual]
+        nodes = needed_nodes(function.node, wanted, arguments)
+        self._check_support(nodes, opset)
+        results = dict(zip(wanted, self.run(nodes, wanted, scope), strict=True))
+        return [results.get(formal) for formal in function.output]
+
+    def _operator(
+        self, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], attributes: _Attributes, scope: _Scope
+    ) -> Sequence[Tensor | None]:
+        signature = signature_of(proto.op_type, scope.opset)
+        assert signature is not None
+        signature.check(inputs, attributes)
+        self.g.origin = scope.origin or label(proto)
+        node = Node(proto.op_type, signature, inputs, len(proto.output), attributes, self._values, self._folder)
+        if proto.op_type == "If":
+            return self._branch(node, scope)
+        if proto.op_type not in CONVERTERS:
+            body = _definition(signature, proto, inputs, attributes)
+            caller = replace(scope, origin=self.g.origin)
+            return self._call(body, proto, inputs, {**signature.defaults, **attributes}, caller)
+        outputs = CONVERTERS[proto.op_type].convert(self.g, node)
+        return [outputs] if isinstance(outputs, Tensor) else outputs
+
+    def _branch(self, node: Node, outer: _Scope) -> Sequence[Tensor]:
+        graph = node["then_branch" if self._values.number(node.index(0)) else "else_branch"]
+        scope = replace(outer, values=outer.values.new_child(), depth=outer.depth + 1)
+        return self.run(self.enter(graph, scope), [info.name for info in graph.output], scope)
+
+
+def _lack(node: onnx.NodeProto, opset: int) -> str | None:
+    """How to name the operator, if it is not supported."""
+    name = node.op_type
+    if domain_of(node.domain):
+        return f"{node.domain}.{name}"
+    signature = signature_of(name, opset)
+    if signature is None:
+        return f"{name} in opset {opset}"
+    oldest = signature_of(name, OLDEST_OPSET)
+    if signature.version > NEWEST_OPSET or (oldest is not None and signature.version < oldest.version):
+        return f"{name} in opset {opset}"
+    return None if name in CONVERTERS or name == "If" or name in converters.DEFINED_BY_FUNCTION else name
+
+
+def _definition(
+    signature: Signature, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attributes: _Attributes
+) -> onnx.FunctionProto:
+    """The function by which the standard defines an operator; it may depend on the attributes and the input types."""
+    schema = signature.schema
+    if not schema.has_context_dependent_function:
+        return schema.function_body
+    call = onnx.NodeProto(op_type=node.op_type, output=node.output)
+    call.input.extend("" if tensor is None else f"x{place}" for place, tensor in enumerate(inputs))
+    for name, attribute in attributes.items():
+        call.attribute.append(attribute)
+        call.attribute[-1].name = name
+    types = [
+        onnx.TypeProto()
+        if tensor is None
+        else onnx.helper.make_tensor_type_proto(
+            onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy), [extent.value for extent in tensor.shape]
+        )
+        for tensor in inputs
+    ]
+    text = schema.get_context_dependent_function(call.SerializeToString(), [t.SerializeToString() for t in types])
+    if not text:
+        raise ProgramError("the operator is not defined for these attributes and inputs")
+    return onnx.FunctionProto.FromString(text)

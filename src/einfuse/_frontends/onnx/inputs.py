@@ -1,0 +1,77 @@
+"""Turns a graph's declared inputs into `Input`s, with the extents that the caller pins."""
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from einfuse._base.errors import InputError, UnsupportedError
+from einfuse._expr.index import Index, Size, as_index
+from einfuse._frontends.onnx.files import dtype_of
+from einfuse._tensor.ir import Input
+
+_Dimension = int | str
+
+
+def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[Input]:
+    """In the model's order. Those that an initializer gives a value are constants, not inputs."""
+    stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+    infos = {info.name: info for info in graph.input if info.name not in stored}
+    for name in shapes:
+        if name not in infos:
+            raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, infos))}")
+    declared = {name: _dimensions(info, shapes.get(name)) for name, info in infos.items()}
+    pinned = _pinned_sizes(declared, shapes)
+
+    def extent(dimension: _Dimension) -> Index:
+        dimension = pinned.get(dimension, dimension)
+        return Size(dimension).index if isinstance(dimension, str) else as_index(dimension)
+
+    inputs = []
+    for name, info in infos.items():
+        try:
+            inputs.append(Input(name, map(extent, declared[name]), dtype_of(info.type.tensor_type.elem_type)))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"input {name!r}: {error}") from None
+    return inputs
+
+
+def _dimensions(info: onnx.ValueInfoProto, pinned: Sequence[int] | None) -> list[_Dimension]:
+    if not info.type.HasField("tensor_type"):
+        kind = (info.type.WhichOneof("value") or "missing_type").removesuffix("_type")
+        raise UnsupportedError(f"input {info.name!r}: only tensors are supported, and its type is {kind}")
+    if not info.type.tensor_type.HasField("shape"):
+        if pinned is None:
+            raise InputError(f"the model does not give the rank of input {info.name!r}; pin its shape")
+        return [f"{info.name}.{axis}" for axis in range(len(pinned))]
+    dimensions: list[_Dimension] = []
+    for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            dimensions.append(dim.dim_value)
+        else:
+            # Some exporters write these for every unknown extent, with no claim that they are equal.
+            is_anonymous = dim.dim_param in ("", "?", "-1", "None")
+            dimensions.append(f"{info.name}.{axis}" if is_anonymous else dim.dim_param)
+    return dimensions
+
+
+def _pinned_sizes(
+    declared: Mapping[str, Sequence[_Dimension]], shapes: Mapping[str, Sequence[int]]
+) -> dict[_Dimension, int]:
+    pinned: dict[_Dimension, int] = {}
+    pinned_by: dict[str, str] = {}
+    for name, given in shapes.items():
+        try:
+            shape = [operator.index(extent) for extent in given]
+        except TypeError:
+            raise InputError(f"the shape of input {name!r} must be a sequence of integers, not {given!r}") from None
+        pairs = list(zip(declared[name], shape, strict=False))
+        if len(shape) != len(declared[name]) or any(n < 0 or (isinstance(d, int) and d != n) for d, n in pairs):
+            expected = ", ".join(map(str, declared[name]))
+            raise InputError(f"input {name!r} has shape [{expected}], so it cannot be {shape}")
+        for dimension, extent in pairs:
+            if isinstance(dimension, str):
+                first = pinned_by.setdefault(dimension, name)
+                if pinned.setdefault(dimension, extent) != extent:
+                    raise InputError(f"{dimension} is {pinned[dimension]} in input {first!r} but {extent} in {name!r}")
+    return pinned

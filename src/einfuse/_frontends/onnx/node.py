@@ -1,0 +1,167 @@
+"""A node as its converter sees it, checked against the operator's schema; and the table of converters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx
+from onnx.defs import OpSchema
+
+from einfuse._base.dtypes import Array, DType
+from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._expr.index import Index
+from einfuse._expr.scalar import Expr
+from einfuse._frontends.onnx.files import array_of
+from einfuse._ops.builder import Builder
+from einfuse._ops.values import Values
+from einfuse._tensor.ir import Tensor
+
+_T = TypeVar("_T")
+_TYPE_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
+
+
+class Signature:
+    """One version of an operator. It copies what it needs out of the schema, each access to which is slow."""
+
+    def __init__(self, schema: OpSchema) -> None:
+        self.schema, self.version = schema, schema.since_version
+        self.input_counts = range(schema.min_input, schema.max_input + 1)
+        self.inputs = [
+            (formal.name, formal.type_str, formal.types, formal.option == OpSchema.FormalParameterOption.Optional)
+            for formal in schema.inputs
+        ]
+        attributes = schema.attributes
+        self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
+        self.required = [name for name, attribute in attributes.items() if attribute.required]
+        self.defaults = {name: a.default_value for name, a in attributes.items() if a.default_value.type}
+
+    def check(self, inputs: Sequence[Tensor | None], attributes: Mapping[str, onnx.AttributeProto]) -> None:
+        if len(inputs) not in self.input_counts:
+            raise ProgramError(f"the operator cannot take {len(inputs)} input(s)")
+        bound: dict[str, DType] = {}
+        for place, tensor in enumerate(inputs):
+            name, variable, allowed, is_optional = self.inputs[min(place, len(self.inputs) - 1)]
+            if tensor is None:
+                if not is_optional:
+                    raise ProgramError(f"input {name} is missing")
+            elif f"tensor({type_name(tensor.dtype)})" not in allowed:
+                raise ProgramError(f"input {name} cannot be {tensor.dtype}")
+            elif bound.setdefault(variable, tensor.dtype) is not tensor.dtype:
+                raise ProgramError(f"input {name} is {tensor.dtype}, but must match an earlier {bound[variable]}")
+        for name, attribute in attributes.items():
+            if name not in self.kinds and not name.startswith("_"):
+                raise ProgramError(f"version {self.version} of the operator has no attribute {name!r}")
+            if attribute.type != self.kinds.get(name, attribute.type):
+                raise ProgramError(f"attribute {name!r} has the wrong type")
+        for name in self.required:
+            if name not in attributes:
+                raise ProgramError(f"attribute {name!r} is missing")
+
+
+def type_name(dtype: DType) -> str:
+    return _TYPE_NAMES.get(dtype, dtype.value)
+
+
+@functools.cache
+def signature_of(operator: str, opset: int) -> Signature | None:
+    return Signature(onnx.defs.get_schema(operator, opset)) if onnx.defs.has(operator, opset) else None
+
+
+@dataclass(frozen=True)
+class Node:
+    """`node["axis"]` is an attribute: as given, else this version's default, else None."""
+
+    operator: str
+    signature: Signature
+    inputs: Sequence[Tensor | None]
+    outputs: int
+    attributes: Mapping[str, onnx.AttributeProto]
+    values: Values
+    folder: Path | None
+
+    @property
+    def version(self) -> int:
+        """The opset in which the operator last changed."""
+        return self.signature.version
+
+    def __getitem__(self, name: str) -> Any:
+        attribute = self.attributes.get(name, self.signature.defaults.get(name))
+        value = None if attribute is None else onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return array_of(value, self.folder)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def choice(self, name: str, meanings: Mapping[Any, _T]) -> _T:
+        """What an attribute with a few possible values means."""
+        if self[name] not in meanings:
+            known = ", ".join(repr(key) for key in meanings if key is not None)
+            raise UnsupportedError(f"{name}={self[name]!r} is not supported; it may be {known}")
+        return meanings[self[name]]
+
+    def optional(self, place: int) -> Tensor | None:
+        return self.inputs[place] if place < len(self.inputs) else None
+
+    def input(self, place: int) -> Tensor:
+        tensor = self.optional(place)
+        if tensor is None:
+            raise ProgramError(f"input {place} is missing")
+        return tensor
+
+    @property
+    def x(self) -> Tensor:
+        return self.input(0)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    def scalar(self, place: int) -> Expr:
+        """The one element of an input, read when the model runs."""
+        tensor = self.input(place)
+        if tensor.size.value != 1:
+            raise ProgramError(f"input {place} must hold one element, but its shape is {list(tensor.shape)}")
+        return tensor[[0] * tensor.rank]
+
+    def array(self, place: int) -> Array:
+        """The value of an input that must be constant."""
+        return self.values.array(self.input(place))
+
+    def indices(self, place: int) -> list[Index]:
+        """The value of an input that may depend on sizes, but not on data."""
+        return self.values.indices(self.input(place))
+
+    def index(self, place: int) -> Index:
+        self.scalar(place)
+        return self.indices(place)[0]
+
+    def integers(self, name: str, place: int) -> list[int] | None:
+        """Numbers that are an attribute in old opsets and an input in new ones."""
+        if self.optional(place) is None:
+            return self[name]  # type: ignore[no-any-return]
+        return [self.values.number(index) for index in self.indices(place)]
+
+
+Convert = Callable[[Builder, Node], Tensor | Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`static` lists the inputs whose values it needs."""
+
+    convert: Convert
+    static: tuple[int, ...] = ()
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*operators: str, static: tuple[int, ...] = ()) -> Callable[[Convert], Convert]:
+    def register(convert: Convert) -> Convert:
+        CONVERTERS.update(dict.fromkeys(operators, Converter(convert, static)))
+        return convert
+
+    return register

@@ -1,0 +1,173 @@
+"""Finds out, while a program is built, what the small tensors that decide shapes and axes hold."""
+
+import itertools
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from einfuse._base.dtypes import Array, DType
+from einfuse._base.errors import UnsupportedError
+from einfuse._expr import build
+from einfuse._expr.index import Index, as_index, ceil_div, maximum, minimum
+from einfuse._expr.scalar import Const, Expr, IndexValue, NonNeg, Op, When, postorder
+from einfuse._ops.builder import Builder, is_positive
+from einfuse._tensor.elements import Elements
+from einfuse._tensor.interpreter import evaluate
+from einfuse._tensor.ir import Constant, Input, Tensor, ancestors
+
+_Ratio = tuple[Index, int]  # a numerator, and a positive denominator
+_LARGEST_DENOMINATOR = 1 << 10
+
+
+class DependsOnData(UnsupportedError):
+    """A value that must be known before the run comes from these inputs."""
+
+    def __init__(self, inputs: list[str]) -> None:
+        super().__init__(f"the values of {', '.join(map(repr, inputs))} must be known when compiling")
+        self.inputs = inputs
+
+
+class Values:
+    """Evaluates tensors that depend on constants and sizes alone."""
+
+    def __init__(self, g: Builder) -> None:
+        self._g, self._elements = g, Elements()
+        self._is_fed: dict[Tensor, bool] = {}
+        self._arrays: dict[Tensor, Array] = {}
+
+    def depends_on_data(self, tensor: Tensor) -> bool:
+        pending = [tensor]
+        while pending:
+            top = pending[-1]
+            if unknown := [operand for operand in top.operands if operand not in self._is_fed]:
+                pending += unknown
+            else:
+                self._is_fed[pending.pop()] = isinstance(top, Input) or any(self._is_fed[x] for x in top.operands)
+        return self._is_fed[tensor]
+
+    def elements(self, tensor: Tensor) -> list[Expr]:
+        """Every element in row-major order, as an expression in the sizes."""
+        if self.depends_on_data(tensor):
+            raise DependsOnData([x.name for x in ancestors([tensor]) if isinstance(x, Input)])
+        extents = [self.number(extent) for extent in tensor.shape]
+        positions = itertools.product(*(map(as_index, range(extent)) for extent in extents))
+        found = [self._elements.at(tensor, position) for position in positions]
+        if any(element.sources for element in found):
+            return [build.const(value, tensor.dtype) for value in self._evaluate(tensor).flat]
+        return found
+
+    def _evaluate(self, root: Tensor) -> Array:
+        for tensor in ancestors([root]):
+            if tensor not in self._arrays:
+                try:
+                    self._arrays[tensor] = evaluate(tensor, self._arrays, {})
+                except KeyError as size:
+                    raise _needs_pinning(size) from None
+        return self._arrays[root]
+
+    def indices(self, tensor: Tensor) -> list[Index]:
+        """The elements as indices; floats are truncated."""
+        return list(self._g.resolve(self.index(element) for element in self.elements(tensor)))
+
+    def number(self, index: Index) -> int:
+        (index,) = self._g.resolve([index])
+        if index.value is None:
+            raise _needs_pinning(index)
+        return index.value
+
+    def array(self, tensor: Tensor) -> Array:
+        if isinstance(tensor, Constant):
+            return tensor.array
+        values = []
+        for element in self.elements(tensor):
+            if not isinstance(element, Const):
+                raise _needs_pinning(element)
+            values.append(element.value)
+        return np.array(values, tensor.dtype.numpy).reshape([self.number(extent) for extent in tensor.shape])
+
+    def index(self, root: Expr) -> Index:
+        """Exporters do arithmetic on sizes in int32 and in floats too. Where that is exact, it is an index."""
+        found: dict[Expr, _Ratio] = {}
+        for node in postorder([root], lambda node: node.args):
+            ratio = _exactly(node, [found[arg] for arg in node.args])
+            if ratio is None:
+                if isinstance(node, Const) and node is root and math.isfinite(node.value):
+                    return as_index(int(node.value))
+                raise _needs_pinning(root)
+            found[node] = ratio
+            if node.dtype not in (DType.INT64, DType.BOOL) and ratio[0].value is None:
+                low, high = _exact_range(node.dtype)
+                for room in (ratio[0] - low, high - ratio[0]):
+                    self._g.require(room, f"a size of {{}} is beyond the exact range of {node.dtype}", ratio[0])
+        return _truncated(*found[root])
+
+
+def uniform(tensor: Tensor) -> Const | None:
+    """The value of a constant whose elements are all the same."""
+    if not isinstance(tensor, Constant) or not tensor.array.size:
+        return None
+    bits = tensor.array.view(f"u{tensor.dtype.bytes}")
+    return build.const(tensor.array.flat[0], tensor.dtype) if (bits == bits.flat[0]).all() else None
+
+
+def _needs_pinning(value: object) -> UnsupportedError:
+    return UnsupportedError(f"{value} must be a number when compiling; pin the shapes that it depends on")
+
+
+def _exact_range(dtype: DType) -> tuple[int, int]:
+    if dtype.is_float:
+        limit = 2 << np.finfo(dtype.numpy).nmant
+        return -limit, limit
+    return int(dtype.lowest), min(int(dtype.highest), int(DType.INT64.highest))
+
+
+def _truncated(a: Index, b: Index | int) -> Index:
+    return a if b == 1 else maximum(a, 0) // b - maximum(-a, 0) // b
+
+
+def _exactly(node: Expr, args: list[_Ratio]) -> _Ratio | None:
+    """One node as a fraction, given its operands as fractions. Truth is 1 and falsehood 0."""
+    match node:
+        case Const() if math.isfinite(node.value) and Fraction(node.value).denominator <= _LARGEST_DENOMINATOR:
+            return as_index(Fraction(node.value).numerator), Fraction(node.value).denominator
+        case IndexValue() if not node.index.lookups:
+            return node.index, 1
+        case NonNeg() if not node.index.lookups:
+            return is_positive(node.index + 1), 1
+        case When() | Op():
+            return _operation(node.name if isinstance(node, Op) else "select", args, node.dtype)
+    return None
+
+
+def _operation(name: str, args: list[_Ratio], dtype: DType) -> _Ratio | None:
+    common = math.lcm(*(denominator for _, denominator in args))
+    if common & (common - 1) and name not in ("cast", "floor", "ceil"):
+        return None  # A quotient like n / 3 is inexact: its integer part is right, but not what is computed from it.
+    *_, a, b = [numerator * (common // denominator) for numerator, denominator in [args[0], *args]]
+    match name:
+        case "cast" if dtype is not DType.BOOL:
+            return args[0] if dtype.is_float else (_truncated(*args[0]), 1)
+        case "add" | "sub":
+            return (a + b if name == "add" else a - b), common
+        case "neg":
+            return -a, common
+        case "mul":
+            return args[0][0] * args[1][0], args[0][1] * args[1][1]
+        case "div" if b.lo > 0 and not dtype.is_float:
+            return _truncated(a, b), 1
+        case "div" if b.value is not None and b.value > 0:
+            return a, b.value
+        case "min" | "max":
+            return (minimum if name == "min" else maximum)(a, b), common
+        case "floor" | "ceil":
+            return (a // common if name == "floor" else ceil_div(a, common)), 1
+        case "select":
+            return b + (a - b) * args[0][0], common
+        case "lt" | "le":
+            return is_positive(b - a + (name == "le")), 1
+        case "eq":
+            return 1 - is_positive(maximum(a - b, b - a)), 1
+        case "and" | "or" | "not" if dtype is DType.BOOL:
+            return {"and": minimum(a, b), "or": maximum(a, b), "not": 1 - a}[name], 1
+    return None
