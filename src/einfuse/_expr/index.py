@@ -1,9 +1,11 @@
 """Integer index algebra: polynomials over sizes and axes, with `//`, `%`, min and max.
 
-An `Index` is an exact integer: it never wraps, `//` floors, and `%` takes the divisor's sign. Divisors are positive;
-one that is 0 at run time (an empty tensor's extent) counts as 1. Nodes are interned and kept in a canonical form, so
-`a is b` (or `a == b`) tests equality of form. Every axis knows its extent, which the simplifier relies on: an
-expression means something only while its axes are in range.
+An `Index` is an exact integer: it never wraps, `//` floors, and `%` takes the divisor's sign. Nodes are interned and
+kept in a canonical form, so `a is b` (or `a == b`) tests equality of form.
+
+Simplification and proofs assume that every axis is within its extent and that every divisor is positive, so
+`n * m // n` is `m` and `i % n < n`. A divisor that is 0 at run time (an empty tensor's extent) counts as 1: nothing
+traps and `[lo, hi]` still holds, but the value is otherwise unspecified.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ class Atom:
             found._define(*fields)
             if len(found.key) > _LONGEST_KEY:
                 found.key = "#" + hashlib.sha1(found.key.encode()).hexdigest()
-            found.index = Index._make((((found,), 1),), 0)
+            found.index = Index._fresh((((found,), 1),), 0)
             Atom._interned[cls, *fields] = found
         return found
 
@@ -220,7 +222,15 @@ class Index:
         found = Index._interned.get((terms, offset))
         if found is not None:
             return found
-        made = Index._interned[terms, offset] = Index()
+        if not offset and len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
+            # The atom owns this index. As a key of the table it would keep itself, and any tensor it looks up, alive.
+            return terms[0][0][0].index
+        made = Index._interned[terms, offset] = Index._fresh(terms, offset)
+        return made
+
+    @staticmethod
+    def _fresh(terms: Terms, offset: int) -> Index:
+        made = Index()
         made.terms, made.offset, made.value, made._nonneg = terms, offset, None if terms else offset, None
         made.lo = made.hi = offset
         made.level, made.vars, made.lookups = 0, frozenset(), frozenset()
@@ -466,6 +476,11 @@ def _floor_divide(a: Index, b: Index) -> Index:
         return quotient - 1
     if isinstance(inner := rest.atom, FloorDiv) and inner.b.lo >= 0:
         return quotient + inner.a // (inner.b * b)
+    if isinstance(inner, Mod):
+        # `i % 12 // 4` -> `i // 4 % 3`: a digit of `i` has one form, which `recombine` can then put back.
+        base, excess = _quotient_and_rest(inner.b, b)
+        if excess is ZERO:
+            return quotient + inner.a // b % base
     if factored := _inner_factor(rest, b):
         return quotient + factored[1] // (b // factored[0])
     return quotient + FloorDiv(rest, b).index
