@@ -48,7 +48,7 @@ def _may_be_one(extent: Index) -> bool:
 
 
 def _meant_to_be_equal(a: Index, b: Index) -> bool:
-    """Two functions of the same sizes that agree at ordinary values, like `n` and `min(n, 512)` or the halves of `n`."""
+    """Two functions of the same sizes that agree at ordinary values: `n` and `min(n, 512)`, or the halves of `n`."""
     if a.vars != b.vars:
         return False
     sizes = sorted(a.vars, key=lambda size: size.key)

@@ -32,8 +32,7 @@ def _scaled(value: Expr, factor: float) -> Expr:
 
 
 def gemm(g: Builder, a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
-    """`alpha * a @ b + beta * c` for matrices. As in BLAS, `c` is not read when `beta` is 0."""
-    check_rank(a, 2, 2)
+    """`alpha * a @ b + beta * c` for a matrix `b`. As in BLAS, `c` is not read when `beta` is 0."""
     check_rank(b, 2, 2)
     y = matmul(g, a, b)
     if alpha != 1:

@@ -20,7 +20,7 @@ def add_bias(g: Builder, y: Tensor, bias: Tensor | None) -> Tensor:
     return g.compute("bias", y.shape, lambda i: add(y[i], bias[i[1]]))
 
 
-def _per_group(g: Builder, channels: Index, groups: int) -> Index:
+def per_group(g: Builder, channels: Index, groups: int) -> Index:
     g.require(groups - 1, "there must be at least one group, not {}", groups)
     g.require(-(channels % groups), "{} channels cannot be shared among {} groups", channels, groups)
     return channels // groups
@@ -40,7 +40,7 @@ def conv(g: Builder, x: Tensor, w: Tensor, bias: Tensor | None, windows: Sequenc
     check_rank(w, x.rank, x.rank)
     padded, counts = slide(g, x, windows, build.const(0, x.dtype))
     sizes = g.equate_shapes(w.shape[2:], [window.size for window in windows], "the filters and the window")
-    filters, channels = _per_group(g, w.shape[0], groups), w.shape[1]
+    filters, channels = per_group(g, w.shape[0], groups), w.shape[1]
     g.equate(x.shape[1], channels * groups, "the input has {} channels, but the filters take {}")
 
     def term(i: Shape, k: Shape) -> Expr:

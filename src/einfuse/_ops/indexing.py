@@ -1,14 +1,17 @@
 """Reads and writes at positions that come from data. A negative index counts from the end; the run checks the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError
 from einfuse._expr import build
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Expr
-from einfuse._ops.builder import Builder, axis_of, check_rank, replaced
-from einfuse._ops.scalars import add
+from einfuse._ops.broadcast import cast, elementwise
+from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank, replaced
+from einfuse._ops.generators import full
+from einfuse._ops.scalars import add, div, sub
+from einfuse._ops.views import reshape
 from einfuse._tensor.ir import Reducer, Scatter, Shape, Tensor, indices_of, make_axes
 
 
@@ -99,3 +102,54 @@ def one_hot(g: Builder, indices: Tensor, depth: Index, axis: int, off: Expr, on:
         return build.select(build.apply("eq", wanted, build.index_value(i[axis])), on, off)
 
     return g.compute("one_hot", (*indices.shape[:axis], depth, *indices.shape[axis:]), body)
+
+
+def scatter_flat(g: Builder, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """A copy of `x` with `updates` at `indices`, which count its elements in row-major order."""
+    axes = make_axes(g.equate_shapes(indices.shape, updates.shape, "indices and updates"))
+    i = indices_of(axes)
+    flat = Scatter("scatter", reshape(g, x, [x.size]), axes, [build.lookup(indices[i], x.size)], updates[i])
+    return reshape(g, flat, x.shape)
+
+
+def scatter_mean(g: Builder, x: Tensor, updates: Tensor, scatter_sum: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The mean of each element of `x` and the updates that `scatter_sum` adds to it. Integers are rounded down."""
+    if x.dtype is DType.BOOL:
+        raise ProgramError("bool elements have no mean")
+    wide = x.dtype.accumulator if x.dtype.is_float else DType.INT64 if x.dtype.is_signed else DType.UINT64
+    sums = scatter_sum(cast(g, x, wide), cast(g, updates, wide))
+    counts = scatter_sum(full(g, x.shape, build.const(1, wide)), full(g, updates.shape, build.const(1, wide)))
+
+    def mean(total: Expr, count: Expr) -> Expr:
+        return build.cast(div(total if wide.is_float else sub(total, build.apply("mod", total, count)), count), x.dtype)
+
+    return elementwise(g, "mean", mean, sums, counts)
+
+
+def write_rows(g: Builder, cache: Tensor, rows: Tensor, starts: Tensor | None, axis: int, circular: bool) -> Tensor:
+    """A copy of `cache` with `rows` written along `axis`, from a start for each entry of the batch."""
+    axis = axis_of(axis, cache.rank)
+    check_rank(rows, cache.rank, cache.rank)
+    g.equate_shapes(replaced(cache.shape, axis), replaced(rows.shape, axis), "the other axes of cache and update")
+    n, axes = cache.shape[axis], make_axes(g.resolve(rows.shape))
+    g.require(n - rows.shape[axis], "{} rows do not fit in a cache of {}", rows.shape[axis], n)
+    i = indices_of(axes)
+    place = build.index_value(i[axis])
+    if starts is not None:
+        g.equate_shapes(starts.shape, rows.shape[:1], "the write indices and the batch")
+        place = add(starts[i[0]], place)
+    place = build.apply("mod", place, build.index_value(n)) if circular else place
+    return Scatter("scatter", cache, axes, replaced(i, axis, build.lookup(place, n)), rows[i])
+
+
+def reverse_prefixes(g: Builder, x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    """Reverse the first `lengths[b]` steps of each sequence `b`."""
+    batch_axis, time_axis = axes_of([batch_axis, time_axis], x.rank)
+    g.equate_shapes(lengths.shape, [x.shape[batch_axis]], "the lengths and the batch")
+
+    def body(i: Shape) -> Expr:
+        time, length = build.index_value(i[time_axis]), lengths[i[batch_axis]]
+        source = build.select(build.apply("lt", time, length), sub(sub(length, 1), time), time)
+        return x[replaced(i, time_axis, build.lookup(source, x.shape[time_axis]))]
+
+    return g.compute("reverse", x.shape, body)

@@ -1,4 +1,4 @@
-"""Reductions over axes. Each keeps the reduced axes with extent 1, so that its result broadcasts against its operand."""
+"""Reductions over axes. Each keeps the reduced axes with extent 1, so its result broadcasts against its operand."""
 
 import math
 from collections.abc import Sequence

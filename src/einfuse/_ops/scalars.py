@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
+import numpy as np
+
 from einfuse._base.dtypes import DType
 from einfuse._expr.build import Operand, apply, cast, const, index_value, select
 from einfuse._expr.index import IndexLike
-from einfuse._expr.scalar import Const, Expr
+from einfuse._expr.scalar import Const, Expr, Op
 
 _P = ParamSpec("_P")
 _LARGEST_EXACT_POWER = 64
@@ -154,3 +156,12 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
         square = mul(square, square)
     is_small = apply("eq", apply("and", exponent, -_LARGEST_EXACT_POWER), 0)
     return select(apply("or", is_small, apply("eq", apply("abs", base), 1)), result, 0)
+
+
+def saturate(x: Expr, dtype: DType) -> Expr:
+    """The nearest integer of `dtype` to a float; ties go to even."""
+    highest = const(dtype.highest, x.dtype).value
+    if highest > dtype.highest:
+        highest = np.nextafter(x.dtype.numpy.type(highest), 0).item()
+    is_whole = isinstance(x, Op) and x.name == "round"
+    return cast(clip(x if is_whole else apply("round", x), dtype.lowest, highest), dtype)

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, ProgramError, UnsupportedError
-from einfuse._frontends.onnx import converters  # noqa: F401 (fills CONVERTERS)
+from einfuse._frontends.onnx import converters
 from einfuse._frontends.onnx.files import array_of, read_model
 from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes
 from einfuse._frontends.onnx.inputs import declare_inputs
@@ -248,9 +249,11 @@ def _definition(
     signature: Signature, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attributes: _Attributes
 ) -> onnx.FunctionProto:
     """The function by which the standard defines an operator; it may depend on the attributes and the input types."""
-    schema = signature.schema
+    schema: Any = signature.schema  # onnx declares no types for these methods
     if not schema.has_context_dependent_function:
-        return schema.function_body
+        return onnx.FunctionProto.FromString(
+            schema.get_function_with_opset_version(max(schema.function_opset_versions))
+        )
     call = onnx.NodeProto(op_type=node.op_type, output=node.output)
     call.input.extend("" if tensor is None else f"x{place}" for place, tensor in enumerate(inputs))
     for name, attribute in attributes.items():
@@ -264,7 +267,11 @@ def _definition(
         )
         for tensor in inputs
     ]
-    text = schema.get_context_dependent_function(call.SerializeToString(), [t.SerializeToString() for t in types])
+    text = schema.get_context_dependent_function_with_opset_version(
+        max(schema.context_dependent_function_opset_versions),
+        call.SerializeToString(),
+        [t.SerializeToString() for t in types],
+    )
     if not text:
         raise ProgramError("the operator is not defined for these attributes and inputs")
     return onnx.FunctionProto.FromString(text)

@@ -9,6 +9,7 @@ _REDUCTIONS = {
     None: None,
     "none": None,
     "add": Reducer.SUM,
+    "mean": Reducer.SUM,
     "mul": Reducer.PRODUCT,
     "max": Reducer.MAX,
     "min": Reducer.MIN,
@@ -30,16 +31,17 @@ def _gather_nd(g: Builder, node: Node) -> Tensor:
     return indexing.gather_nd(g, node.x, node.input(1), node["batch_dims"] or 0)
 
 
-@converts("Scatter", "ScatterElements")
-def _scatter_elements(g: Builder, node: Node) -> Tensor:
+@converts("Scatter", "ScatterElements", "ScatterND")
+def _scatter(g: Builder, node: Node) -> Tensor:
     x, indices, updates = node.operands
-    return indexing.scatter_elements(g, x, indices, updates, node["axis"], node.choice("reduction", _REDUCTIONS))
+    reducer = node.choice("reduction", _REDUCTIONS)
 
+    def scatter(base: Tensor, values: Tensor) -> Tensor:
+        if node.operator == "ScatterND":
+            return indexing.scatter_nd(g, base, indices, values, reducer)
+        return indexing.scatter_elements(g, base, indices, values, node["axis"], reducer)
 
-@converts("ScatterND")
-def _scatter_nd(g: Builder, node: Node) -> Tensor:
-    x, indices, updates = node.operands
-    return indexing.scatter_nd(g, x, indices, updates, node.choice("reduction", _REDUCTIONS))
+    return indexing.scatter_mean(g, x, updates, scatter) if node["reduction"] == "mean" else scatter(x, updates)
 
 
 @converts("OneHot", static=(1,))
@@ -47,3 +49,14 @@ def _one_hot(g: Builder, node: Node) -> Tensor:
     values = node.input(2)
     g.equate_shapes(values.shape, [2], "the values and a pair")
     return indexing.one_hot(g, node.x, node.index(1), node["axis"], values[0], values[1])
+
+
+@converts("TensorScatter")
+def _tensor_scatter(g: Builder, node: Node) -> Tensor:
+    circular = node.choice("mode", {"linear": False, "circular": True})
+    return indexing.write_rows(g, node.x, node.input(1), node.optional(2), node["axis"], circular)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(g: Builder, node: Node) -> Tensor:
+    return indexing.reverse_prefixes(g, node.x, node.input(1), node["batch_axis"], node["time_axis"])

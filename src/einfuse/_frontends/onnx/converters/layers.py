@@ -6,6 +6,7 @@ from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import contractions, normalization, views
 from einfuse._ops.broadcast import cast, elementwise, expand
 from einfuse._ops.builder import Builder, axis_of, check_rank
+from einfuse._ops.einsum import einsum
 from einfuse._ops.scalars import add, mul
 from einfuse._tensor.ir import Tensor
 
@@ -15,12 +16,22 @@ def _matmul(g: Builder, node: Node) -> Tensor:
     return contractions.matmul(g, node.x, node.input(1))
 
 
+@converts("Einsum")
+def _einsum(g: Builder, node: Node) -> Tensor:
+    return einsum(g, node["equation"], node.operands)
+
+
+def _swap_last_axes(g: Builder, x: Tensor) -> Tensor:
+    return views.transpose(g, x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
+
+
 @converts("Gemm")
 def _gemm(g: Builder, node: Node) -> Tensor:
-    a, b = (
-        views.transpose(g, node.input(place), [1, 0]) if node[flag] else node.input(place)
-        for place, flag in enumerate(("transA", "transB"))
-    )
+    a, b = node.x, node.input(1)
+    if node.version < 29:
+        check_rank(a, 2, 2)
+    a = _swap_last_axes(g, a) if node["transA"] else a
+    b = _swap_last_axes(g, b) if node["transB"] else b
     return contractions.gemm(g, a, b, node.optional(2), node["alpha"], node["beta"])
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import reductions
 from einfuse._ops.builder import Builder, axes_of
+from einfuse._ops.scans import cumulative
 from einfuse._ops.views import squeeze
 from einfuse._tensor.ir import Reducer, Tensor
 
@@ -42,3 +43,9 @@ def _arg_extreme(g: Builder, node: Node) -> Tensor:
 def _global_pool(g: Builder, node: Node) -> Tensor:
     pool = _REDUCTIONS["ReduceMax" if node.operator == "GlobalMaxPool" else "ReduceMean"]
     return pool(g, node.x, range(2, node.x.rank))
+
+
+@converts("CumSum", "CumProd", static=(1,))
+def _cumulative(g: Builder, node: Node) -> Tensor:
+    axis, reducer = node.values.number(node.index(1)), Reducer.SUM if node.operator == "CumSum" else Reducer.PRODUCT
+    return cumulative(g, node.x, axis, reducer, bool(node["exclusive"]), bool(node["reverse"]))

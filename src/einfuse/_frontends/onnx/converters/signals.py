@@ -1,0 +1,40 @@
+"""Fourier transforms and filter banks."""
+
+import numpy as np
+
+from einfuse._base.errors import ProgramError
+from einfuse._frontends.onnx.files import dtype_of
+from einfuse._frontends.onnx.node import Node, converts
+from einfuse._ops import fourier
+from einfuse._ops.builder import Builder, axis_of, check_rank
+from einfuse._tensor.ir import Constant, Tensor
+
+
+@converts("DFT", static=(1, 2))
+def _dft(g: Builder, node: Node) -> Tensor:
+    given = node.values.number(node.index(2)) if node.optional(2) else node["axis"] if node.version < 20 else -2
+    axis, inverse, onesided = axis_of(given, node.x.rank), bool(node["inverse"]), bool(node["onesided"])
+    extent = node.x.shape[axis]
+    length = node.index(1) if node.optional(1) else 2 * extent - 2 if inverse and onesided else extent
+    return fourier.dft(g, node.x, axis, length, inverse, onesided)
+
+
+@converts("STFT", static=(1, 3))
+def _stft(g: Builder, node: Node) -> Tensor:
+    check_rank(node.x, 3, 3)
+    window = node.optional(2)
+    length = node.index(3) if node.optional(3) else window.size if window else node.x.shape[1]
+    return fourier.stft(g, node.x, node.index(1), length, window, bool(node["onesided"]))
+
+
+@converts("MelWeightMatrix", static=(0, 1, 2, 3, 4))
+def _mel_weights(g: Builder, node: Node) -> Tensor:
+    bins, length, rate, lowest, highest = (node.array(place).item() for place in range(5))
+    if bins < 0 or length < 0 or not 0 <= lowest <= highest <= rate / 2 or not rate:
+        raise ProgramError("the counts cannot be negative, and the edges must lie between 0 and half the sample rate")
+    mels = np.linspace(np.log1p(lowest / 700), np.log1p(highest / 700), bins + 2, endpoint=False)
+    edges = (length + 1) * 700 * np.expm1(mels) // rate
+    left, centre, right, row = edges[:-2], edges[1:-1], edges[2:], np.arange(length // 2 + 1)[:, None]
+    slopes = np.minimum((row - left) / np.maximum(centre - left, 1), (right - row) / np.maximum(right - centre, 1))
+    weights = np.where(row == centre, 1, np.maximum(slopes, 0))
+    return Constant("mel", weights.astype(dtype_of(node["output_datatype"]).numpy))
