@@ -27,18 +27,20 @@ def _broadcast_extents(g: Builder, a: Index, b: Index) -> Index:
         return a
     if a is ONE:
         return b
+    under_a, under_b = (g.broadcasts.get(extent, frozenset()) | {extent} for extent in (a, b))
+    if b in under_a or a in under_b:
+        return a if b in under_a else b
     if not (_may_be_one(a) or _may_be_one(b)) or _meant_to_be_equal(a, b):
         return g.equate(a, b, _MISMATCH)
-    under_a, under_b = (g.broadcasts.get(extent, frozenset()) | {extent} for extent in (a, b))
-    if b in under_a or not _may_be_one(a) or b.hi <= 1 < a.hi:
+    if not _may_be_one(a) or b is minimum(a, 1):
         result = a
-    elif a in under_b or not _may_be_one(b) or a.hi <= 1 < b.hi:
+    elif not _may_be_one(b) or a is minimum(b, 1):
         result = b
     else:
         result = maximum(a, b) * minimum(minimum(a, b), 1)  # 0 wins over 1
     for extent in (a, b):
         _require_one_or(g, extent, result, (a, b))
-    g.broadcasts[result] = under_a | under_b
+    g.broadcasts[result] = g.broadcasts.get(result, frozenset()) | under_a | under_b
     return result
 
 

@@ -42,9 +42,7 @@ def integer_range(g: Builder, start: Index, end: Index, step: int, dtype: DType)
 
 
 def float_range(g: Builder, start: Expr, step: Expr, count: IndexLike) -> Tensor:
-    wide = start.dtype.accumulator
-    first, stride = build.cast(start, wide), build.cast(step, wide)
-    return g.compute("range", [count], lambda i: build.cast(add(first, mul(number(i[0], wide), stride)), start.dtype))
+    return g.compute("range", [count], lambda i: add(start, mul(number(i[0], start.dtype), step)))
 
 
 def eye(g: Builder, rows: Index, columns: Index, diagonal: int, dtype: DType) -> Tensor:

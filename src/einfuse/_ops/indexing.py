@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from einfuse._base.dtypes import DType
-from einfuse._base.errors import ProgramError
+from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Expr
@@ -65,7 +65,9 @@ def _on(reducer: Reducer | None, dtype: DType) -> Reducer | None:
 def _tuple_length(x: Tensor, indices: Tensor, batch: int) -> int:
     check_rank(indices, batch + 1)
     length = indices.shape[-1].value
-    if length is None or batch < 0 or batch + length > x.rank:
+    if length is None:
+        raise UnsupportedError(f"the length of the index tuples, {indices.shape[-1]}, must be a number; pin it")
+    if batch < 0 or batch + length > x.rank:
         raise ProgramError(f"index tuples of length {indices.shape[-1]} do not suit data of shape {list(x.shape)}")
     return length
 

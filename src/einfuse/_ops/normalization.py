@@ -15,23 +15,23 @@ from einfuse._ops.views import reshape, unsqueeze
 from einfuse._tensor.ir import Reducer, Tensor
 
 
-def _below_maximum(g: Builder, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` widened, its maximum, and `exp` of their difference."""
+def softmax(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     wide = widen(g, x)
     top = reductions.reduce(g, wide, axes, Reducer.MAX_ANY)
-    return wide, top, elementwise(g, "exp", lambda value, m: build.apply("exp", sub(value, m)), wide, top)
-
-
-def softmax(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    *_, terms = _below_maximum(g, x, axes)
+    terms = elementwise(g, "exp", lambda value, m: build.apply("exp", sub(value, m)), wide, top)
     scale = elementwise(g, "inverse", reciprocal, reductions.total(g, terms, axes))
     return cast(g, elementwise(g, "softmax", mul, terms, scale), x.dtype)
 
 
 def log_softmax(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide, top, terms = _below_maximum(g, x, axes)
-    logs = reductions.log_sum(g, terms, axes)
-    return cast(g, elementwise(g, "log_softmax", lambda v, m, log: sub(sub(v, m), log), wide, top, logs), x.dtype)
+    """The greatest terms, each 1, are summed apart from the rest, so that a result near 0 keeps its digits."""
+    wide = widen(g, x)
+    gaps = apply(g, "sub", wide, reductions.reduce(g, wide, axes, Reducer.MAX_ANY))
+    ones = elementwise(g, "greatest", lambda gap: build.cast(build.apply("eq", gap, 0), wide.dtype), gaps)
+    rest = elementwise(g, "exp", lambda gap: build.select(build.apply("eq", gap, 0), 0, build.apply("exp", gap)), gaps)
+    sums = [reductions.total(g, terms, axes) for terms in (ones, rest)]
+    logs = elementwise(g, "log", lambda count, others: build.apply("log1p", add(sub(count, 1), others)), *sums)
+    return cast(g, elementwise(g, "log_softmax", sub, gaps, logs), x.dtype)
 
 
 def hardmax(g: Builder, x: Tensor, axis: int) -> Tensor:

@@ -124,8 +124,9 @@ def is_nan(x: Expr) -> Expr:
 
 
 def is_inf(x: Expr, negative: bool, positive: bool) -> Expr:
-    wanted = [apply("eq", x, value) for value, detect in ((-math.inf, negative), (math.inf, positive)) if detect]
-    return functools.reduce(functools.partial(apply, "or"), wanted, const(False, DType.BOOL))
+    return apply(
+        "or", apply("and", apply("eq", x, -math.inf), negative), apply("and", apply("eq", x, math.inf), positive)
+    )
 
 
 def through_float(name: str, x: Expr) -> Expr:
@@ -140,7 +141,7 @@ def power(base: Expr, exponent: Expr) -> Expr:
         if narrowed is exponent or (isinstance(exponent, Const) and cast(narrowed, exponent.dtype) is exponent):
             return apply("pow", base, narrowed)
     elif isinstance(exponent, Const) and exponent.value in range(_LARGEST_EXACT_POWER):
-        return functools.reduce(mul, [base] * int(exponent.value), const(1, base.dtype))
+        return functools.reduce(mul, [const(1, base.dtype), *[base] * int(exponent.value)])
     elif exponent.dtype.is_integer:
         return _integer_power(base, exponent)
     return cast(apply("pow", cast(base, DType.FLOAT64), cast(exponent, DType.FLOAT64)), base.dtype)

@@ -56,7 +56,7 @@ class _Phases:
 def conv_transpose(
     g: Builder, x: Tensor, w: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1
 ) -> Tensor:
-    """`w` is [channels, filters of a group, *window]. The windows' padding is cut off the result, or added if negative."""
+    """`w` is [channels, filters of a group, *window]. Padding is cut off the result, or added if negative."""
     check_rank(w, x.rank, x.rank)
     check_windows(g, x, windows)
     g.equate_shapes(w.shape[2:], [window.size for window in windows], "the filters and the window")

@@ -1,34 +1,43 @@
 """Reads models and their tensors, and says what is wrong with those that cannot be read."""
 
 import math
+import mmap
 from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import InputError, ProgramError, UnsupportedError
+from einfuse._frontends.onnx import wire
 
 _LFS_POINTER = b"version https://git-lfs"
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The model, without its external data."""
+    """The model, with its weights left in their files."""
     try:
-        data = path.read_bytes()
+        data = _read_skeleton(path)
+        if data.startswith(_LFS_POINTER):
+            raise ProgramError(f"{path} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith(_LFS_POINTER):
-        raise ProgramError(f"{path} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
-    try:
-        model = onnx.ModelProto.FromString(data)
-    except DecodeError:
+    except (DecodeError, ValueError):
         raise ProgramError(f"{path} is not an ONNX model, or is truncated") from None
     if not model.HasField("graph"):
         raise ProgramError(f"{path} is not an ONNX model, or is truncated: it holds no graph")
     return model
+
+
+def _read_skeleton(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if path.stat().st_size < wire.LARGE:
+            return file.read()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return wire.without_weights(data, path.name)
 
 
 def dtype_of(code: int) -> DType:
@@ -40,7 +49,7 @@ def dtype_of(code: int) -> DType:
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Array:
-    """The tensor's elements. External data, which lies in `folder`, is mapped instead of read."""
+    """The tensor's elements. External data lies in `folder`."""
     try:
         if isinstance(tensor, onnx.SparseTensorProto):
             values, places = array_of(tensor.values, folder), array_of(tensor.indices, folder)
@@ -69,9 +78,8 @@ def _external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) -> Ar
     needed = math.prod(shape) * dtype.bytes
     if int(fields.get("length", needed)) < needed or path.stat().st_size < offset + needed:
         raise ProgramError(f"its external data in {path} is truncated, or is a Git LFS pointer")
-    if not needed:
-        return np.zeros(shape, dtype.numpy)
     try:
-        return np.asarray(np.memmap(path, np.uint8, "r", offset, (needed,))).view(dtype.numpy).reshape(shape)
+        # Not mapped: the data may be misaligned, and the file may be rewritten while the program lives.
+        return np.fromfile(path, dtype.numpy, math.prod(shape), offset=offset).reshape(shape)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import Error, InputError, ProgramError, UnsupportedError
-from einfuse._frontends.onnx import converters
+from einfuse._base.errors import Error, InputError, NeedsValues, ProgramError, UnsupportedError
+from einfuse._frontends.onnx import converters  # noqa: F401
+from einfuse._frontends.onnx.definitions import DEFINED_BY_FUNCTION, definition
 from einfuse._frontends.onnx.files import array_of, read_model
 from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes
 from einfuse._frontends.onnx.inputs import declare_inputs
-from einfuse._frontends.onnx.node import CONVERTERS, Node, Signature, signature_of
+from einfuse._frontends.onnx.node import CONVERTERS, Node, signature_of
 from einfuse._ops.builder import Builder
 from einfuse._ops.values import DependsOnData, Values
 from einfuse._tensor.ir import Constant, Program, Tensor
@@ -29,14 +29,6 @@ _DEEPEST_NESTING = 100
 # Stored tensors are decoded when first read; None is an optional argument that a caller left out.
 _Value = Tensor | onnx.TensorProto | onnx.SparseTensorProto | None
 _Attributes = Mapping[str, onnx.AttributeProto]
-
-
-class NeedsValues(UnsupportedError):
-    """The values of the inputs `names` decide shapes or axes: load the model again with them as `values`."""
-
-    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.names = tuple(names)
 
 
 def load(
@@ -69,7 +61,8 @@ def load(
         results = importer.run(nodes, names, scope)
     except DependsOnData as error:
         wanted = {*error.inputs, *values, *_static_values(nodes)}
-        raise NeedsValues(str(error), [tensor.name for tensor in inputs if tensor.name in wanted]) from None
+        declared = [(tensor.name, tensor.dtype, tensor.shape) for tensor in inputs]
+        raise NeedsValues(str(error), [tensor.name for tensor in inputs if tensor.name in wanted], declared) from None
     return importer.g.program(inputs, dict(zip(names, results, strict=True)))
 
 
@@ -219,7 +212,7 @@ class _Importer:
         if proto.op_type == "If":
             return self._branch(node, scope)
         if proto.op_type not in CONVERTERS:
-            body = _definition(signature, proto, inputs, attributes)
+            body = definition(signature, proto, inputs, attributes)
             caller = replace(scope, origin=self.g.origin)
             return self._call(body, proto, inputs, {**signature.defaults, **attributes}, caller)
         outputs = CONVERTERS[proto.op_type].convert(self.g, node)
@@ -242,36 +235,4 @@ def _lack(node: onnx.NodeProto, opset: int) -> str | None:
     oldest = signature_of(name, OLDEST_OPSET)
     if signature.version > NEWEST_OPSET or (oldest is not None and signature.version < oldest.version):
         return f"{name} in opset {opset}"
-    return None if name in CONVERTERS or name == "If" or name in converters.DEFINED_BY_FUNCTION else name
-
-
-def _definition(
-    signature: Signature, node: onnx.NodeProto, inputs: Sequence[Tensor | None], attributes: _Attributes
-) -> onnx.FunctionProto:
-    """The function by which the standard defines an operator; it may depend on the attributes and the input types."""
-    schema: Any = signature.schema  # onnx declares no types for these methods
-    if not schema.has_context_dependent_function:
-        return onnx.FunctionProto.FromString(
-            schema.get_function_with_opset_version(max(schema.function_opset_versions))
-        )
-    call = onnx.NodeProto(op_type=node.op_type, output=node.output)
-    call.input.extend("" if tensor is None else f"x{place}" for place, tensor in enumerate(inputs))
-    for name, attribute in attributes.items():
-        call.attribute.append(attribute)
-        call.attribute[-1].name = name
-    types = [
-        onnx.TypeProto()
-        if tensor is None
-        else onnx.helper.make_tensor_type_proto(
-            onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy), [extent.value for extent in tensor.shape]
-        )
-        for tensor in inputs
-    ]
-    text = schema.get_context_dependent_function_with_opset_version(
-        max(schema.context_dependent_function_opset_versions),
-        call.SerializeToString(),
-        [t.SerializeToString() for t in types],
-    )
-    if not text:
-        raise ProgramError("the operator is not defined for these attributes and inputs")
-    return onnx.FunctionProto.FromString(text)
+    return None if name in CONVERTERS or name == "If" or name in DEFINED_BY_FUNCTION else name

@@ -34,7 +34,7 @@ class Signature:
             (formal.name, formal.type_str, formal.types, formal.option == OpSchema.FormalParameterOption.Optional)
             for formal in schema.inputs
         ]
-        attributes = schema.attributes
+        attributes: dict[str, Any] = schema.attributes
         self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
         self.required = [name for name, attribute in attributes.items() if attribute.required]
         self.defaults = {name: a.default_value for name, a in attributes.items() if a.default_value.type}
@@ -119,11 +119,15 @@ class Node:
     def operands(self) -> list[Tensor]:
         return [tensor for tensor in self.inputs if tensor is not None]
 
-    def scalar(self, place: int) -> Expr:
-        """The one element of an input, read when the model runs."""
+    def _single(self, place: int) -> Tensor:
         tensor = self.input(place)
         if tensor.size.value != 1:
             raise ProgramError(f"input {place} must hold one element, but its shape is {list(tensor.shape)}")
+        return tensor
+
+    def scalar(self, place: int) -> Expr:
+        """The one element of an input, read when the model runs."""
+        tensor = self._single(place)
         return tensor[[0] * tensor.rank]
 
     def array(self, place: int) -> Array:
@@ -134,9 +138,16 @@ class Node:
         """The value of an input that may depend on sizes, but not on data."""
         return self.values.indices(self.input(place))
 
+    def static_scalar(self, place: int) -> Expr:
+        """The one element of an input that may depend on sizes, but not on data."""
+        return self.values.elements(self._single(place))[0]
+
+    def number(self, place: int) -> Any:
+        """The one element of an input that must be constant."""
+        return self.values.array(self._single(place)).item()
+
     def index(self, place: int) -> Index:
-        self.scalar(place)
-        return self.indices(place)[0]
+        return self.values.indices(self._single(place))[0]
 
     def integers(self, name: str, place: int) -> list[int] | None:
         """Numbers that are an attribute in old opsets and an input in new ones."""

@@ -11,27 +11,3 @@ from einfuse._frontends.onnx.converters import (  # noqa: F401
     signals,
     windows,
 )
-
-# These need no converter: the function that the standard gives for each is inlined.
-DEFINED_BY_FUNCTION = frozenset(
-    {
-        "AffineGrid",
-        "Attention",
-        "BlackmanWindow",
-        "CausalConvWithState",
-        "CenterCropPad",
-        "GeGLU",
-        "GroupedMatMul",
-        "HammingWindow",
-        "HannWindow",
-        "LinearAttention",
-        "LogCumSumExp",
-        "MeanVarianceNormalization",
-        "NegativeLogLikelihoodLoss",
-        "Pack",
-        "RotaryEmbedding",
-        "SoftmaxCrossEntropyLoss",
-        "SwiGLU",
-        "Unpack",
-    }
-)

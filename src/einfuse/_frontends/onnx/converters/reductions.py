@@ -47,5 +47,5 @@ def _global_pool(g: Builder, node: Node) -> Tensor:
 
 @converts("CumSum", "CumProd", static=(1,))
 def _cumulative(g: Builder, node: Node) -> Tensor:
-    axis, reducer = node.values.number(node.index(1)), Reducer.SUM if node.operator == "CumSum" else Reducer.PRODUCT
+    axis, reducer = node.number(1), Reducer.SUM if node.operator == "CumSum" else Reducer.PRODUCT
     return cumulative(g, node.x, axis, reducer, bool(node["exclusive"]), bool(node["reverse"]))

@@ -6,12 +6,13 @@ import numpy as np
 
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
-from einfuse._expr.index import ZERO, Index, as_index, ceil_div, minimum
+from einfuse._expr.index import ZERO, Index, as_index, ceil_div, maximum, minimum
 from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import assembly, generators, views
-from einfuse._ops.broadcast import expand
+from einfuse._ops.broadcast import cast, expand
 from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank
+from einfuse._ops.scalars import div, sub
 from einfuse._tensor.ir import Constant, Tensor
 
 _BORDERS: dict[str, assembly.Border | None] = {"constant": None, "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
@@ -48,14 +49,11 @@ def _range(g: Builder, node: Node) -> Tensor:
         return generators.integer_range(
             g, node.index(0), node.index(1), node.values.number(node.index(2)), node.x.dtype
         )
-    for place in range(3):
-        node.scalar(place)
-    values = [node.values.elements(tensor)[0] for tensor in node.operands]
-    if node.array(2).item() == 0:
+    start, end, step = (build.cast(node.static_scalar(place), node.x.dtype.accumulator) for place in range(3))
+    if node.number(2) == 0:
         raise ProgramError("a range's step cannot be 0")
-    start, end, step = (build.cast(value, value.dtype.accumulator) for value in values)
-    count = build.apply("ceil", build.apply("div", build.apply("sub", end, start), step))
-    return generators.float_range(g, values[0], values[2], node.values.index(build.apply("max", count, 0)))
+    count = node.values.index(build.apply("ceil", div(sub(end, start), step)))
+    return cast(g, generators.float_range(g, start, step, maximum(count, 0)), node.x.dtype)
 
 
 @converts("Shape")

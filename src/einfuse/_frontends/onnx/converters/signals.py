@@ -12,7 +12,7 @@ from einfuse._tensor.ir import Constant, Tensor
 
 @converts("DFT", static=(1, 2))
 def _dft(g: Builder, node: Node) -> Tensor:
-    given = node.values.number(node.index(2)) if node.optional(2) else node["axis"] if node.version < 20 else -2
+    given = node.number(2) if node.optional(2) else node["axis"] if node.version < 20 else -2
     axis, inverse, onesided = axis_of(given, node.x.rank), bool(node["inverse"]), bool(node["onesided"])
     extent = node.x.shape[axis]
     length = node.index(1) if node.optional(1) else 2 * extent - 2 if inverse and onesided else extent
@@ -29,7 +29,7 @@ def _stft(g: Builder, node: Node) -> Tensor:
 
 @converts("MelWeightMatrix", static=(0, 1, 2, 3, 4))
 def _mel_weights(g: Builder, node: Node) -> Tensor:
-    bins, length, rate, lowest, highest = (node.array(place).item() for place in range(5))
+    bins, length, rate, lowest, highest = map(node.number, range(5))
     if bins < 0 or length < 0 or not 0 <= lowest <= highest <= rate / 2 or not rate:
         raise ProgramError("the counts cannot be negative, and the edges must lie between 0 and half the sample rate")
     mels = np.linspace(np.log1p(lowest / 700), np.log1p(highest / 700), bins + 2, endpoint=False)

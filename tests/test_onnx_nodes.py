@@ -1,0 +1,68 @@
+"""ONNX's own backend node tests. Each passes, or is refused as unsupported and listed as such."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+from einfuse._base.errors import UnsupportedError
+from einfuse._frontends.onnx import NeedsValues, load
+from einfuse._tensor.interpreter import interpret
+
+# Take a name off this list when its case starts to pass; never add one, except for a new release of onnx.
+REFUSED = set(Path(__file__).with_name("test_onnx_nodes_refused.txt").read_text().split())
+
+# These ask for more digits than their own arithmetic has, so they get a few roundings of their largest value, or of 1.
+ROUNDED = re.compile(r"fp16|small_log_probability.*expanded|dft_inverse")
+
+# The reference counts what overhangs the padding in the average. The specification, ONNX Runtime and PyTorch do not.
+DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    CASES = {case.name: case for case in load_model_tests(kind="node")}
+
+
+def execute(model, feeds):
+    """The model's outputs, in order."""
+    try:
+        program = load(model)
+    except NeedsValues as error:
+        program = load(model, values={name: feeds[name] for name in error.names})
+    return list(interpret(program, feeds).values())
+
+
+def as_array(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def check(case):
+    for inputs, outputs in case.data_sets:
+        feeds = {info.name: as_array(value) for info, value in zip(case.model.graph.input, inputs, strict=False)}
+        if case.name in DISPUTED:
+            outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, feeds)
+        for actual, expected in zip(execute(case.model, feeds), map(as_array, outputs), strict=True):
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            if expected.dtype.kind == "f":
+                atol = case.atol
+                if ROUNDED.search(case.name) or case.name in DISPUTED:
+                    atol += 2 * np.finfo(expected.dtype).eps * np.abs(expected[np.isfinite(expected)]).max(initial=1)
+                np.testing.assert_allclose(actual, expected, rtol=case.rtol, atol=atol)
+            else:
+                np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("name", sorted(CASES))
+def test_node(name):
+    if name in REFUSED:
+        with pytest.raises(UnsupportedError):
+            check(CASES[name])
+    else:
+        check(CASES[name])
