@@ -1,5 +1,8 @@
 """Every refusal is an `Error`. The subclass says whose fault it is."""
 
+from collections.abc import Iterable
+from typing import Any
+
 
 class Error(Exception):
     """einfuse cannot compile or run what it was given; the message says where and why."""
@@ -23,3 +26,11 @@ class ScheduleError(Error):
 
 class CompilerError(Error):
     """einfuse broke one of its own invariants."""
+
+
+class NeedsValues(UnsupportedError):
+    """The values of the inputs `names` decide shapes or axes. `inputs` has each input's name, type and shape."""
+
+    def __init__(self, message: str, names: Iterable[str] = (), inputs: Iterable[tuple[str, Any, Any]] = ()) -> None:
+        super().__init__(message)
+        self.names, self.inputs = tuple(names), tuple(inputs)

@@ -313,7 +313,7 @@ class Index:
             terms += [(inner, factor * coefficient) for inner, factor in term.all_terms]
         return Index.from_terms(terms, self.offset)
 
-    def substitute(self, values: Mapping[Var, Index]) -> Index:
+    def substitute(self, values: Mapping[Any, Index]) -> Index:
         """Replace variables, all at once. For an index that holds lookups, use `Mapper.index`."""
 
         def replace(atom: Atom) -> Index:

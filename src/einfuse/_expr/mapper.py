@@ -1,6 +1,7 @@
 """The one driver for rewriting expressions: memoised, and recursive only through conditions and subscripts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from einfuse._expr import build
 from einfuse._expr.index import Atom, Binary, Index, Var
@@ -22,7 +23,7 @@ class Mapper:
     """
 
     def __init__(
-        self, values: Mapping[Var, Index], read: ReadRule = Read, known: Mapping[Expr, Expr] | None = None
+        self, values: Mapping[Any, Index], read: ReadRule = Read, known: Mapping[Expr, Expr] | None = None
     ) -> None:
         self.values, self._read = values, read
         self._exprs = dict(known or {})

@@ -43,6 +43,7 @@ class Expr:
             Expr._interned[cls, *fields] = found
             found.args, found.indices, found.vars, found.sources = (), (), frozenset(), frozenset()
             found.digest = zlib.crc32(found._define(*fields).encode())
+            index: Index
             for index in found.indices:
                 found.vars |= index.vars
                 found.digest = hash((found.digest, index.lo, index.hi, index.offset))

@@ -214,6 +214,4 @@ class _Grid:
                 return None
             corner.append(slice(first, None))
         shape = [length if stride else 1 for length, stride in zip(self.shape, strides.values(), strict=True)]
-        return np.lib.stride_tricks.as_strided(
-            array[tuple([*corner, ...])], shape, list(strides.values()), writeable=False
-        )
+        return np.lib.stride_tricks.as_strided(array[(*corner, ...)], shape, list(strides.values()), writeable=False)

@@ -19,7 +19,7 @@ from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import CompilerError
 from einfuse._expr import build
 from einfuse._expr.guard import Guard
-from einfuse._expr.index import ONE, Axis, Index, IndexLike, as_index, product
+from einfuse._expr.index import ONE, ZERO, Axis, Index, IndexLike, as_index, product, recombine
 from einfuse._expr.scalar import Expr, Read, reads_in
 
 Shape = tuple[Index, ...]
@@ -95,7 +95,7 @@ class Constant(Tensor):
         if self.array.size == 1:
             return build.const(self.array.item(), self.dtype)
         known = [i.value for i, n in zip(read.indices, self.array.shape, strict=True) if i.value in range(n)]
-        return build.const(self.array[tuple(known)], self.dtype) if len(known) == self.rank else read
+        return build.const(self.array[tuple(known)].item(), self.dtype) if len(known) == self.rank else read
 
 
 class Stage(Tensor):
@@ -223,6 +223,11 @@ def row_major_strides(shape: Sequence[Index]) -> Shape:
     for extent in reversed(shape):
         strides.append(strides[-1] * extent)
     return tuple(reversed(strides[:-1]))
+
+
+def flatten(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
+    """The address of an element."""
+    return recombine(sum((index * stride for index, stride in zip(indices, strides, strict=True)), ZERO))
 
 
 def compute(name: str, shape: Iterable[IndexLike], body: Callable[[Shape], Expr]) -> Stage:

@@ -1,0 +1,107 @@
+"""`einfuse.compile`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from einfuse._api.module import Module
+from einfuse._api.sources import Shapes, Source, Values, open_source
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
+from einfuse._build import cache
+from einfuse._build.settings import Progress, Settings
+from einfuse._runtime.executable import Executable
+from einfuse._runtime.plan import Port
+from einfuse._target.host import resolve_target, usable_cores
+
+if TYPE_CHECKING:
+    import onnx
+
+_MOST_THREADS = 1024
+_MOST_SPECIALISATIONS = 64
+_compiling = threading.RLock()  # expressions are interned in tables that threads must not race on
+
+
+def compile(
+    source: str | os.PathLike[str] | onnx.ModelProto,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    target: str = "cpu",
+    threads: int | None = None,
+    records: str | os.PathLike[str] | None = None,
+) -> Module:
+    """Compile einstein_v2 text, a path to an ONNX model or to such text, or an `onnx.ModelProto`.
+
+    `shapes` pins the symbolic dimensions of inputs by name; left out, one compile serves every size. `target` is
+    `"cpu"` for this host or `"cpu:<LLVM cpu name>"`. `threads` defaults to the cores that the process may use.
+    Every refusal is an `einfuse.Error`.
+    """
+    if records is not None:
+        raise UnsupportedError("tuning records are not supported; leave records= out")
+    return compile_module(source, shapes, settings_for(target, threads))
+
+
+def settings_for(target: str, threads: int | None, progress: Progress | None = None) -> Settings:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= _MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    return Settings(resolve_target(str(target)), int(threads or usable_cores()), progress)
+
+
+def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
+    opened, pinned = open_source(source), checked_shapes(shapes)
+    try:
+        executable = _executable(opened, pinned, {}, settings)
+    except NeedsValues as need:
+        return _specialising_module(opened, pinned, settings, need)
+    return Module(executable.plan.feeds, lambda _: executable, executable)
+
+
+def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
+    try:
+        pinned = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
+    except (AttributeError, TypeError):
+        raise InputError(f"shapes must map input names to sequences of whole numbers, not {shapes!r}") from None
+    for name, shape in pinned.items():
+        if min(shape, default=0) < 0:
+            raise InputError(f"the shape {list(shape)} given for {name!r} has a negative extent")
+    return pinned
+
+
+def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Executable:
+    key = {"shapes": sorted(shapes.items()), "target": settings.target, "threads": settings.threads}
+    entry = None if source.digest is None or values else cache.entry_for(source=source.digest, **key)
+    with _compiling:
+        built = cache.load(entry, source.folder) if entry else None
+        if built is None:
+            from einfuse._build.pipeline import build
+
+            settings.report("reading the program")
+            built = build(source.load(shapes, values), settings)
+            if entry:
+                cache.store(entry, *built, source.folder, source.files())
+    return Executable(*built)
+
+
+def _specialising_module(source: Source, shapes: Shapes, settings: Settings, need: NeedsValues) -> Module:
+    """For a model whose inputs' values decide its shapes or axes: it is compiled at the first call with each."""
+    feeds = [Port(name, dtype, shape) for name, dtype, shape in need.inputs]
+    deciding = [place for place, feed in enumerate(feeds) if feed.name in need.names]
+
+    @functools.lru_cache(_MOST_SPECIALISATIONS)
+    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes, ...]) -> Executable:
+        values = {
+            feeds[place].name: np.frombuffer(content, feeds[place].dtype.numpy).reshape(feed_shapes[place])
+            for place, content in zip(deciding, contents, strict=True)
+        }
+        return _executable(source, dict(zip((feed.name for feed in feeds), feed_shapes, strict=True)), values, settings)
+
+    def choose(arrays: list[Array]) -> Executable:
+        return specialised(tuple(array.shape for array in arrays), tuple(arrays[place].tobytes() for place in deciding))
+
+    return Module(feeds, choose, None)

@@ -1,0 +1,128 @@
+"""A compiled program, as users hold it."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import InputError
+from einfuse._runtime.executable import Executable
+from einfuse._runtime.plan import Call, Code, Port
+from einfuse._tensor.patterns import estimate
+
+
+class Kernel:
+    """One parallel loop nest that a run launches."""
+
+    def __init__(self, call: Call, code: Code) -> None:
+        self._call, self._code = call, code
+
+    @property
+    def schedule(self) -> str:
+        """Its loop nest, as text."""
+        return self._code.schedule
+
+    @property
+    def source(self) -> str:
+        """Its LLVM IR."""
+        return zlib.decompress(self._code.source).decode()
+
+    @property
+    def binary(self) -> bytes:
+        """Its machine code, as an object file."""
+        return self._code.binary
+
+    def __repr__(self) -> str:
+        return f"<einfuse.Kernel for {', '.join(self._call.origins)}>"
+
+
+class Module:
+    """Made by `einfuse.compile`. Any number of threads may run it at once."""
+
+    def __init__(
+        self, feeds: Sequence[Port], choose: Callable[[list[Array]], Executable], executable: Executable | None
+    ):
+        """`choose` gives the code for these feeds. Unless their values matter, that is always `executable`."""
+        self._feeds, self._choose, self._executable = tuple(feeds), choose, executable
+        self._types = [feed.dtype.numpy for feed in feeds]
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. Feeds that the program does not read are ignored."""
+        try:
+            values = [feeds[feed.name] for feed in self._feeds]
+        except (KeyError, TypeError, IndexError):
+            if not isinstance(feeds, Mapping):
+                raise InputError(
+                    f"run takes a mapping from input names to arrays, not {type(feeds).__name__}"
+                ) from None
+            missing = ", ".join(f"{feed.name!r} ({feed})" for feed in self._feeds if feed.name not in feeds)
+            raise InputError(f"missing input {missing}; the feeds are {list(feeds)}") from None
+        arrays = self._arrays(values)
+        executable = self._choose(arrays)
+        return dict(zip(executable.result_names, executable.run(arrays), strict=True))
+
+    def __call__(self, *values: Any) -> Any:
+        """The outputs for inputs in the model's order: an array if there is one, else a tuple."""
+        if len(values) != len(self._feeds):
+            names = ", ".join(feed.name for feed in self._feeds)
+            raise InputError(f"the module takes {len(self._feeds)} inputs ({names}), but got {len(values)}")
+        arrays = self._arrays(values)
+        results = self._choose(arrays).run(arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The kernels of a run, in order. With symbolic shapes, those of a run at moderate sizes."""
+        plan = self._compiled().plan
+        calls = sorted((call for call in plan.calls if estimate(call.tasks) > 0), key=lambda call: call.phase)
+        return [Kernel(call, plan.codes[call.code]) for call in calls]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The size of the arena that holds the tensors between kernels. The shapes must be static."""
+        executable = self._compiled()
+        if executable.plan.sizes:
+            sizes = ", ".join(map(str, executable.plan.sizes))
+            raise InputError(f"the workspace depends on the sizes {sizes}; pin them with shapes= to learn it")
+        return executable.sized([tuple(n.hi for n in feed.shape) for feed in self._feeds]).arena_bytes
+
+    def _compiled(self) -> Executable:
+        if self._executable is None:
+            raise InputError("the values of this model's inputs decide its shapes, so it is compiled at each new value")
+        return self._executable
+
+    def _arrays(self, values: Sequence[Any]) -> list[Array]:
+        return [
+            value
+            if type(value) is np.ndarray
+            and value.dtype is dtype
+            and (flags := value.flags).c_contiguous
+            and flags.aligned
+            else _converted(value, feed)
+            for value, dtype, feed in zip(values, self._types, self._feeds, strict=True)
+        ]
+
+
+def _converted(value: Any, feed: Port) -> Array:
+    """A contiguous array, which shares the value's memory where it can. Only plain Python numbers change type."""
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            array = np.from_dlpack(value)
+        else:
+            array = np.asarray(value)
+            if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+                exact = array.dtype.kind == feed.dtype.numpy.kind or feed.dtype.is_float or not array.size
+                array = (
+                    np.asarray(value, feed.dtype.numpy)
+                    if exact or array.dtype.kind + feed.dtype.numpy.kind == "iu"
+                    else array
+                )
+    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None
+    if array.dtype.newbyteorder("=") != feed.dtype.numpy:
+        raise InputError(f"input {feed.name!r} must be {feed}, but its type is {array.dtype}")
+    return np.require(array, feed.dtype.numpy, ["C", "A", "E"])

@@ -1,0 +1,84 @@
+"""The kinds of source that `compile` takes. Each front end is imported only when a program must be compiled."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import InputError, UnsupportedError
+from einfuse._build.cache import file_digest
+from einfuse._tensor.ir import Program
+
+if TYPE_CHECKING:
+    import onnx
+
+Shapes = Mapping[str, tuple[int, ...]]
+Values = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`digest` names the content, if it can be cached. `files` lists those in `folder` that it also depends on."""
+
+    digest: str | None
+    load: Callable[[Shapes, Values], Program]
+    folder: Path = Path()
+    files: Callable[[], list[str]] = list
+
+
+def open_source(source: object) -> Source:
+    if isinstance(source, Program):
+        return Source(None, lambda shapes, _: source)
+    if isinstance(source, str) and "einstein_v2" in source and "(" in source and not os.path.isfile(source):
+        return _einstein(source)
+    if isinstance(source, str | os.PathLike):
+        return _file(Path(source))
+    import onnx
+
+    if isinstance(source, onnx.ModelProto):
+        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()))
+    raise InputError(f"cannot compile a {type(source).__name__}; pass einstein_v2 text, a path or an onnx.ModelProto")
+
+
+def _file(path: Path) -> Source:
+    try:
+        if path.suffix.lower() == ".onnx":
+            return _onnx(path.absolute(), file_digest(path))
+        if path.suffix.lower() == ".pb":
+            raise UnsupportedError(f"{path}: frozen TensorFlow graphs are not supported; convert it to ONNX")
+        return _einstein(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, and the name of an ONNX model must end in .onnx") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        hint = "; einstein_v2 text must have the form `- einstein_v2(...)`" * ("[" in str(path))
+        raise InputError(f"cannot read {path}: {reason}{hint}") from None
+
+
+def _einstein(text: str) -> Source:
+    def load(shapes: Shapes, values: Values) -> Program:
+        from einfuse._frontends.einstein import parse
+
+        return parse(text, shapes)
+
+    return Source(xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass")), load)
+
+
+def _onnx(model: Path | onnx.ModelProto, digest: str) -> Source:
+    def load(shapes: Shapes, values: Values) -> Program:
+        from einfuse._frontends.onnx import load
+
+        return load(model, shapes, values)
+
+    def files() -> list[str]:
+        from einfuse._frontends.onnx.external import external_files
+
+        return external_files(model) if isinstance(model, Path) else []
+
+    return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files)

@@ -1,0 +1,1 @@
+"""The default schedule: an analytic choice of steps, from access patterns and the target alone."""

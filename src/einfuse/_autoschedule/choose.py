@@ -1,0 +1,76 @@
+"""Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives two."""
+
+from dataclasses import dataclass
+
+from einfuse._autoschedule.contraction import Contraction
+from einfuse._autoschedule.phases import LONG_ROW, schedule_phases
+from einfuse._autoschedule.products import schedule_product
+from einfuse._autoschedule.rows import schedule_rows
+from einfuse._autoschedule.script import Script
+from einfuse._autoschedule.single import schedule_root
+from einfuse._base.errors import ScheduleError
+from einfuse._expr.index import ONE, ZERO, Index, maximum, minimum, product
+from einfuse._schedule.steps import Step, replay
+from einfuse._target.cpu import Target
+from einfuse._tensor.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A schedule, and an index that is 1 at the sizes that it serves and 0 at others."""
+
+    steps: tuple[Step, ...]
+    chosen: Index = ONE
+
+
+def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
+    def in_phases() -> tuple[Step, ...]:
+        script = Script(kernel, target, threads)
+        schedule_phases(script)
+        return tuple(script.steps)
+
+    apart = _wants_phases(kernel, threads)
+    if apart is ONE:
+        return [Variant(in_phases())]
+    script = Script(kernel, target, threads)
+    try:
+        _schedule_fused(script)
+        replay(kernel, script.steps)
+    except ScheduleError:
+        return [Variant(in_phases())]
+    fused = Variant(tuple(script.steps), 1 - apart)
+    return [fused] if apart is ZERO else [fused, Variant(in_phases(), apart)]
+
+
+def _at_least(value: Index, bound: Index | int) -> Index:
+    return minimum(maximum(value - bound + 1, 0), 1)
+
+
+def _wants_phases(kernel: Kernel, threads: int) -> Index:
+    """1 at the sizes where the rows are long, and too few to be shared evenly."""
+    if not kernel.shared:
+        return ONE
+    aligned = [stage for stage in kernel.stages if stage.name in kernel.aligned]
+    if threads == 1 or any(map(Contraction.of, aligned)):
+        return ZERO
+    rows, length = product(aligned[-1].shape[: kernel.shared]), ZERO
+    for stage in aligned:
+        length = maximum(length, product(axis.extent for axis in stage.all_axes[kernel.shared :]))
+    uneven = _at_least(rows % threads, 1) if rows.value is not None else ONE
+    return _at_least(length, LONG_ROW) * (1 - _at_least(rows, 4 * threads)) * uneven
+
+
+def _schedule_fused(script: Script) -> None:
+    kernel = script.kernel
+    aligned = [script.stage(name) for name in kernel.aligned]
+    attached = [stage.name for stage in kernel.stages if stage.name not in kernel.aligned]
+    one_shape = all(stage.rank == kernel.shared for stage in aligned)
+    reductions = [stage for stage in aligned if stage.reducer is not None]
+    contractions = [found for stage in reductions if (found := Contraction.of(stage))]
+    alike = len({(found.rows, found.batch) for found in contractions}) == 1
+    if one_shape and alike and len(contractions) == len(reductions) <= 2:
+        schedule_product(script, kernel.aligned, attached)
+    elif one_shape and not contractions and not attached:
+        schedule_root(script, kernel.aligned)
+    else:
+        schedule_rows(script, kernel.shared - (one_shape and bool(contractions) and kernel.shared > 1))

@@ -1,0 +1,61 @@
+"""Packs a contraction's panels, and prefetches the next one while this one is used."""
+
+from collections.abc import Sequence
+
+from einfuse._autoschedule.contraction import Contraction
+from einfuse._autoschedule.script import Script, address_of, parts, stride_of
+from einfuse._autoschedule.tiles import Tile
+from einfuse._base.limits import ALIGNMENT
+from einfuse._expr.index import Index, product
+from einfuse._schedule.nest import Kind
+from einfuse._schedule.steps import Pack, Prefetch
+from einfuse._tensor.ir import flatten, indices_of, row_major_strides
+from einfuse._tensor.patterns import has_conditions
+
+_ROWS_TO_REPAY_A_COPY = 48
+
+
+def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile, rows: int) -> list[str]:
+    """Returns the new stages. Constants are always packed; other panels if they are strided or used by many rows."""
+    stage, packs = script.stage(name), []
+    for number in contraction.panels if not has_conditions(stage.body) else ():
+        read = stage.reads[number]
+        contiguous = stride_of(address_of(read), stage.axes[-1]) == 1
+        if contraction.constant or not contiguous or rows >= _ROWS_TO_REPAY_A_COPY:
+            outer = [axis for axis in contraction.batch if stage.axes[axis] in read.vars]
+            inner = [axis for axis in range(stage.rank, len(stage.all_axes)) if stage.all_axes[axis] in read.vars]
+            packs.append(f"{name}_{number}")
+            script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), tile.width, len(outer)))
+    return packs
+
+
+def prefetch_panels(
+    script: Script,
+    name: str,
+    packs: Sequence[str],
+    tile: Tile,
+    turn: Index,
+    turns: int,
+    ahead: Index | None = None,
+    depth: int | None = None,
+) -> None:
+    """Weights arrive cold. Each of the `turns` tiles that use a panel fetches its share of the one that comes next.
+
+    `turn` numbers those tiles. `ahead` is the distance to the next panel and `depth` the steps taken along each, where
+    the reduction is cut into blocks.
+    """
+    block = script.nest[name]
+    stage = block.stage
+    loop = [x for x in block.loops if block.reduces(x) and x.kind is Kind.SERIAL][-1]
+    for read in stage.reads:
+        if read.source.name in packs and all(axis in read.vars for axis in stage.reduce_axes):
+            extents = [axis.extent for axis in stage.reduce_axes]
+            step, steps = flatten(indices_of(stage.reduce_axes), row_major_strides(extents)), product(extents)
+            start = address_of(read) - stage.axes[-1].index % tile.width - step * tile.width
+            start += steps * tile.width if ahead is None else ahead
+            if depth is not None:
+                start, step, steps = start + step // depth * depth * tile.width, step % depth, steps * 0 + depth
+            share, line = parts(tile.width, turns), ALIGNMENT // stage.dtype.bytes
+            address = start + turn * (steps * tile.width // turns) + step * share
+            for offset in range(0, share * loop.step.hi, line):
+                script.add(Prefetch(name, loop.name, read.source.name, address + offset))

@@ -1,0 +1,98 @@
+"""Schedules stages that hold no contraction's cache blocking: alone at the root, or inside another's loop."""
+
+from collections.abc import Sequence
+from math import prod
+
+from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
+from einfuse._autoschedule.script import Loops, Script, address_of, even_size, extents_of, parts, stride_of
+from einfuse._autoschedule.tiles import Tile, tile_for
+from einfuse._expr.index import ceil_div, maximum, minimum
+from einfuse._schedule.nest import Kind, Site
+from einfuse._tensor.patterns import has_conditions, reduced_reads
+
+_ELEMENTS_A_TASK = 1024
+_STRIP_BYTES = 8192  # of totals carried in the first-level cache
+_ROWS_A_PASS = 8
+
+
+def schedule_inside(script: Script, names: Sequence[str], extents: Sequence[int]) -> None:
+    """For stages of one shape, the last of which is already placed where its region has these extents."""
+    loops, tile = Loops(script, names[-1]), tile_for(script, names, extents)
+    open_tiles(loops, tile)
+    cut_vector(loops, tile)
+    fill_tile(loops, tile, names[:-1])
+
+
+def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
+    """For stages of one shape that make one launch. Returns the innermost parallel loop."""
+    *mates, name = names
+    stage, store = script.stage(name), script.nest[name].store
+    extents = extents_of(stage)[: stage.rank]
+    loops, tile = Loops(script, name), tile_for(script, names, extents)
+    if store is not None and store.serial:
+        for axis in sorted(range(stage.rank), key=lambda axis: stage.axes[axis] in store.serial):
+            if axis != tile.vector:
+                loops.take(axis, Kind.SERIAL if stage.axes[axis] in store.serial else Kind.PARALLEL)
+        tile = Tile(tile.vector, tile.width)
+    open_tiles(loops, tile, Kind.PARALLEL)
+    reductions = [other for other in names if script.stage(other).reducer is not None]
+    along_outputs = tile.vector is not None and tile.vector < stage.rank
+    if along_outputs and reductions and _walks_far_apart(script, reductions[0], tile, extents):
+        return _strips(loops, tile, names, extents)
+    if along_outputs and not (store and store.serial):
+        assert tile.vector is not None
+        length = tile.width if reductions else _ELEMENTS_A_TASK
+        if reductions or stage.shape[tile.vector].hi > 2 * length or loops.site is None or tile.row is not None:
+            loops.cut(tile.vector, length, Kind.PARALLEL)
+    outer = loops.site
+    if mates and (outer is None or any(has_conditions(script.stage(other).body) for other in names)):
+        # Conditions are settled by cutting loops, which cannot be done to a loop that hosts other stages.
+        for mate in mates if outer is not None else ():
+            assert outer is not None
+            script.place(mate, outer, stage.rank)
+        for mate in mates:
+            schedule_inside(script, [mate], extents)
+        mates = []
+    cut_vector(loops, tile)
+    fill_tile(loops, tile, mates, stage.rank)
+    return outer
+
+
+def _walks_far_apart(script: Script, name: str, tile: Tile, extents: Sequence[int]) -> bool:
+    """Whether a tile's terms lie in so many distant rows that the hardware could not prefetch them."""
+    stage = script.stage(name)
+    assert tile.vector is not None
+    if tile.row is not None or extents_of(stage)[-1] < 4 * _ROWS_A_PASS:
+        return False
+    long_rows = extents[tile.vector] >= 4 * tile.width or stage.shape[tile.vector].value is None
+    return long_rows and any(stride_of(address_of(read), stage.reduce_axes[-1]) > 1 for read in reduced_reads(stage))
+
+
+def _strips(loops: Loops, tile: Tile, names: Sequence[str], extents: Sequence[int]) -> Site | None:
+    """Each task takes a wide strip of columns down all the rows, a few rows to a pass, with its totals in cache."""
+    script, stage = loops.script, loops.script.stage(names[-1])
+    assert tile.vector is not None
+    width, columns = 2 * script.target.lanes, stage.shape[tile.vector]
+    others = parts(script.threads, prod(extents) // extents[tile.vector])
+    most = _STRIP_BYTES // stage.dtype.bytes
+    if columns.value is not None:
+        loops.cut(tile.vector, even_size(columns.value, min(most, parts(columns.value, others)), width), Kind.PARALLEL)
+    else:
+        loops.cut(
+            tile.vector, minimum(maximum(ceil_div(columns, others * width), 1), most // width) * width, Kind.PARALLEL
+        )
+    site, narrow = loops.site, Tile(tile.vector, width)
+    assert site is not None
+    for name in names:
+        own = loops if name == names[-1] else Loops(script, name)
+        if own is not loops:
+            script.place(name, site, stage.rank)
+            open_tiles(own, narrow)
+        reduce_axes = range(stage.rank, len(script.stage(name).all_axes))
+        for axis in reduce_axes[:-1]:
+            own.take(axis)
+        if reduce_axes:
+            own.cut(reduce_axes[-1], _ROWS_A_PASS)
+        cut_vector(own, narrow)
+        fill_tile(own, narrow)
+    return site

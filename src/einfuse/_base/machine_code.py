@@ -1,0 +1,38 @@
+"""Turns LLVM IR into object code. Both kernels and the thread pool are built with it."""
+
+import functools
+
+import llvmlite.binding as llvm
+
+from einfuse._base.errors import CompilerError
+
+
+@functools.cache
+def _machine(triple: str, cpu: str) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+
+
+def _prepared(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    try:
+        module = llvm.parse_assembly(source, llvm.create_context())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()  # LLVM's own assertions would abort the process
+    except RuntimeError as error:
+        raise CompilerError(f"einfuse generated invalid LLVM IR: {error}") from error
+    # Putting stack slots in registers is the only optimisation that the emitted text needs.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+    return module
+
+
+def object_code(source: str, triple: str, cpu: str) -> bytes:
+    machine = _machine(triple, cpu)
+    return bytes(machine.emit_object(_prepared(source, machine)))
+
+
+def assembly(source: str, triple: str, cpu: str) -> str:
+    machine = _machine(triple, cpu)
+    return str(machine.emit_assembly(_prepared(source, machine)))

@@ -1,0 +1,1 @@
+"""Drives the passes from a program to a runnable plan, and caches the result."""

@@ -1,0 +1,124 @@
+"""Joins compiled kernels into a plan: which memory each launch gets, and which launches may run together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from einfuse._base.dtypes import Array
+from einfuse._build.costs import launch_costs
+from einfuse._build.kernels import Compiled
+from einfuse._build.weights import Weights
+from einfuse._expr.index import Index, Size
+from einfuse._fuse.extract import Instance
+from einfuse._lower.launches import Launch, temporaries
+from einfuse._runtime.plan import Call, Code, Plan, Port, Temporary, sizes_of
+from einfuse._target.cpu import Target
+from einfuse._tensor.ir import Constant, Program, Tensor
+from einfuse._tensor.kernel import Kernel
+
+
+@dataclass(eq=False)
+class _Memory:
+    """A feed, result, constant or temporary. It has a `slot` in the table, counted within its kind, once linked."""
+
+    kind: int
+    slot: int = -1
+    bytes: Index | None = None
+    written: int = -1  # the last phase that writes it
+    uses: list[int] = field(default_factory=list)
+
+
+_PORT, _CONSTANT, _TEMPORARY = range(3)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    instance: Instance
+    variant: Compiled
+    launch: Launch
+    code: int
+    memories: dict[str, _Memory]
+    phase: int
+
+
+def link_program(
+    program: Program,
+    instances: Sequence[Instance],
+    compiled: Mapping[Kernel, Sequence[Compiled]],
+    codes: Sequence[Code],
+    target: Target,
+    threads: int,
+) -> tuple[Plan, Array]:
+    ports: list[Tensor] = [*program.inputs, *(output.tensor for output in program.outputs)]
+    memories = {tensor: _Memory(_PORT, slot) for slot, tensor in enumerate(ports)}
+    weights, pending = Weights(), list[_Pending]()
+    for instance in instances:
+        for param, tensor in zip(instance.kernel.params, instance.tensors, strict=True):
+            if tensor not in memories and not isinstance(tensor, Constant):
+                memories[tensor] = _Memory(_TEMPORARY, bytes=param.size * param.dtype.bytes)
+        for variant in compiled[instance.kernel]:
+            pending += _launches(instance, variant, memories, weights)
+    held = list(dict.fromkeys(m for entry in pending for m in entry.memories.values() if m.kind == _TEMPORARY))
+    for slot, memory in enumerate(held):
+        memory.slot = slot
+    feeds = tuple(Port(tensor.name, tensor.dtype, tensor.shape) for tensor in program.inputs)
+    starts = (0, len(ports), len(ports) + len(weights.offsets))
+    size_slots = {size: starts[_TEMPORARY] + len(held) + place for place, size in enumerate(sizes_of(feeds))}
+    plan = Plan(
+        target,
+        threads,
+        feeds,
+        tuple(Port(output.name, output.tensor.dtype, output.shape) for output in program.outputs),
+        program.guards,
+        tuple(weights.offsets),
+        tuple(Temporary(m.bytes, min(m.uses), max(m.uses)) for m in held if m.bytes is not None),
+        tuple(codes),
+        tuple(_call(entry, starts, size_slots, target) for entry in pending),
+    )
+    return plan, weights.assemble()
+
+
+def _launches(
+    instance: Instance, variant: Compiled, memories: Mapping[Tensor, _Memory], weights: Weights
+) -> list[_Pending]:
+    """Each launch runs in the first phase after those that write what it uses."""
+    tensors: dict[str, Tensor] = {
+        p.name: tensor for p, tensor in zip(instance.kernel.params, instance.tensors, strict=True)
+    }
+    constants = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Constant)}
+    local = {
+        param.name: _Memory(_TEMPORARY, bytes=param.size * param.dtype.bytes * variant.chosen)
+        for param in temporaries(variant.nest)
+    }
+    for stage in variant.folded:
+        operands = {operand: constants[operand.name] for operand in stage.operands}
+        local[stage.name] = _Memory(_CONSTANT, weights.add(stage, operands))
+    found = []
+    for launch, code in zip(variant.launches, variant.codes, strict=True):
+        used = {}
+        for name in (buffer.name for buffer in launch.function.buffers):
+            if name in constants:
+                used[name] = _Memory(_CONSTANT, weights.add(constants[name], {}))
+            else:
+                used[name] = local.get(name) or memories[tensors[name]]
+        phase = 1 + max((memory.written for memory in used.values()), default=-1)
+        for name, memory in used.items():
+            memory.uses.append(phase)
+            if name in launch.written:
+                memory.written = phase
+        found.append(_Pending(instance, variant, launch, code, used, phase))
+    return found
+
+
+def _call(entry: _Pending, starts: Sequence[int], size_slots: Mapping[Size, int], target: Target) -> Call:
+    function = entry.launch.function
+    slots = [starts[memory.kind] + memory.slot for memory in entry.memories.values()]
+    return Call(
+        entry.code,
+        (*slots, *(size_slots[size] for size in function.sizes)),
+        entry.phase,
+        function.tasks * entry.variant.chosen,
+        function.scratch_bytes,
+        *launch_costs(entry.launch, target),
+        entry.instance.origins,
+        entry.instance.boundary,
+    )

@@ -1,0 +1,36 @@
+"""The passes, in order."""
+
+from einfuse._base.dtypes import Array
+from einfuse._build.kernels import compile_kernels
+from einfuse._build.link import link_program
+from einfuse._build.settings import Settings
+from einfuse._fuse.extract import Instance, extract_kernels
+from einfuse._fuse.layout import Layouts
+from einfuse._fuse.policy import partition_stages
+from einfuse._rewrite.inline import inline_elementwise
+from einfuse._rewrite.operands import privatize_windows, separate_operands
+from einfuse._rewrite.views import compose_views
+from einfuse._runtime.plan import Plan
+from einfuse._tensor.ir import Program
+
+
+def rewrite(program: Program, settings: Settings) -> Program:
+    program = compose_views(program)  # leaves every stage in normal form, which the others rely on
+    program = inline_elementwise(program)
+    program = separate_operands(program)
+    return privatize_windows(program)  # last, since any other pass would share the copies again
+
+
+def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:
+    layouts = Layouts(program, settings.target.lanes)
+    return layouts.program, extract_kernels(partition_stages(layouts, settings.target, settings.threads), layouts)
+
+
+def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
+    """The plan and its weights."""
+    settings.report("fusing")
+    program, instances = fuse(rewrite(program, settings), settings)
+    kernels = list(dict.fromkeys(instance.kernel for instance in instances))
+    compiled, codes = compile_kernels(kernels, settings)
+    settings.report("packing weights")
+    return link_program(program, instances, compiled, codes, settings.target, settings.threads)

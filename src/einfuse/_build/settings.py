@@ -1,0 +1,19 @@
+"""What a build is for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from einfuse._target.cpu import Target
+
+Progress = Callable[[str, int, int], None]  # what is being done, how much of it is, and how much there is
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    threads: int
+    progress: Progress | None = None
+
+    def report(self, activity: str, done: int = 0, total: int = 1) -> None:
+        if self.progress is not None:
+            self.progress(activity, done, total)

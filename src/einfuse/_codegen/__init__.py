@@ -1,0 +1,1 @@
+"""Code generation: the loop IR as LLVM IR."""

@@ -1,0 +1,1 @@
+"""Fusion: chooses layouts, groups stages, and cuts each group out as a kernel."""

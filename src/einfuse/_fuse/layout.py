@@ -1,0 +1,121 @@
+"""Chooses the order of each stage's axes in memory.
+
+A contraction puts last the axis along which its register tile is a vector, which makes convolutions channels-last.
+Every other stage follows its largest operand, so transposes vanish into addresses. Feeds and results stay row-major.
+"""
+
+from dataclasses import dataclass, replace
+
+from einfuse._base.limits import ALIGNMENT
+from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod
+from einfuse._expr.scalar import Read
+from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, indices_of, tensor_of
+from einfuse._tensor.patterns import column_axes, consumers_of, estimate, reduced_reads
+
+_CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of the first-level cache
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`order` lists the axes from outermost to innermost. `size` includes padding."""
+
+    order: tuple[int, ...]
+    strides: tuple[Index, ...]
+    size: Index
+
+    @staticmethod
+    def of(tensor: Tensor, order: tuple[int, ...], padding: int = 0) -> "Layout":
+        strides, size = [ONE] * tensor.rank, ONE
+        for axis in reversed(order):
+            strides[axis] = size
+            size *= tensor.shape[axis] + (padding if axis == order[-1] else 0)
+        return Layout(order, tuple(strides), size)
+
+
+class Layouts:
+    """`program` is the one given, with a copy after each result that a contraction cannot write in row-major order."""
+
+    def __init__(self, program: Program, lanes: int) -> None:
+        self.lanes = lanes
+        self.columns: dict[Tensor, int] = {}
+        self._layouts: dict[Tensor, Layout] = {}
+        consumers, results = consumers_of(program.tensors), {output.tensor for output in program.outputs}
+        copies: dict[Tensor, Stage] = {}
+        for stage in program.tensors:
+            if not isinstance(stage, Stage):
+                continue
+            order = self._order(stage)
+            if stage in results and stage in self.columns and order[-1] != stage.rank - 1:
+                copies[stage] = Stage(stage.name, stage.axes, stage[indices_of(stage.axes)], origins=stage.origins)
+            if stage not in results or stage in copies:
+                self._layouts[stage] = Layout.of(stage, order, _padding(stage, order, consumers[stage]))
+        outputs = [replace(output, tensor=copies.get(output.tensor, output.tensor)) for output in program.outputs]
+        self.program = replace(program, outputs=tuple(outputs))
+
+    def __getitem__(self, tensor: Tensor) -> Layout:
+        if tensor not in self._layouts:
+            self._layouts[tensor] = Layout.of(tensor, tuple(range(tensor.rank)))
+        return self._layouts[tensor]
+
+    def stride(self, read: Read, axis: Axis) -> int:
+        """Roughly how far the read moves in memory when the axis grows by one."""
+        strides = self[tensor_of(read)].strides
+        moves = [
+            estimate(stride) * (1 if (slope := index.stride(axis)) is None else abs(estimate(slope)))
+            for index, stride in zip(read.indices, strides, strict=True)
+            if axis in index.vars
+        ]
+        return min(moves, default=0)
+
+    def by_memory(self, stage: Stage, axes: tuple[Axis, ...], ignoring: Axis | None = None) -> list[Axis]:
+        """The axes in the order that the stage's largest operand has them. Those that it lacks keep their places."""
+        reads = [read for read in stage.reads if ignoring not in read.vars]
+        if not reads:
+            return list(axes)
+
+        def weight(read: Read) -> tuple[int, bool, int]:
+            tensor = tensor_of(read)
+            covered = sum(axis in read.vars for axis in stage.all_axes)
+            return covered, isinstance(tensor, Stage), estimate(tensor.size)
+
+        main = max(reads, key=weight)
+        moving = iter(sorted((axis for axis in axes if axis in main.vars), key=lambda axis: -self.stride(main, axis)))
+        return [next(moving) if axis in main.vars else axis for axis in axes]
+
+    def _order(self, stage: Stage) -> tuple[int, ...]:
+        column = self._column(stage)
+        if column is None:
+            return tuple(map(stage.axes.index, self.by_memory(stage, stage.axes)))
+        self.columns[stage] = stage.axes.index(column)
+        others = self.by_memory(stage, tuple(axis for axis in stage.axes if axis is not column), column)
+        return tuple(map(stage.axes.index, [*others, column]))
+
+    def _column(self, stage: Stage) -> Axis | None:
+        """The axis that is cheapest to make a vector, if this is a contraction with enough reuse to pay for packing."""
+        costs = {}
+        for place, axis in enumerate(column_axes(stage)):
+            reads = [read for read in reduced_reads(stage) if axis in read.vars]
+            constant = all(isinstance(read.source, Constant) for read in reads)
+            rows = 1
+            for other in stage.axes:
+                rows *= estimate(other.extent) if all(other not in read.vars for read in reads) else 1
+            if not constant and rows < 2:
+                continue
+            extent = max(estimate(axis.extent), 1)
+            waste = -(-extent // self.lanes) * self.lanes / extent
+            packing = 0.0 if constant else 0.3 + (0 if all(self.stride(r, axis) == 1 for r in reads) else 16 / rows)
+            costs[axis] = waste + packing + (0 if axis is stage.axes[-1] else 0.25) - place / 1000
+        return min(costs, key=costs.__getitem__, default=None)
+
+
+def _padding(stage: Stage, order: tuple[int, ...], consumers: list[Tensor]) -> int:
+    """A contraction walks several rows at once, which must not fall on the same cache sets."""
+    if stage.rank < 2 or (stage.shape[order[-1]] * stage.dtype.bytes) % _CONFLICTING_STRIDE is not ZERO:
+        return 0
+    if any(isinstance(consumer, Scatter) for consumer in consumers):
+        return 0
+    subscripts = [read.indices[order[-1]] for consumer in consumers for read in consumer.reads if read.source is stage]
+    if any(isinstance(atom, FloorDiv | Mod) for index in subscripts for atom in index.atoms()):
+        return 0
+    contracted = any(isinstance(consumer, Stage) and column_axes(consumer) for consumer in consumers)
+    return ALIGNMENT // stage.dtype.bytes * contracted

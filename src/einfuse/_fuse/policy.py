@@ -1,0 +1,168 @@
+"""Decides which stages share a kernel, from their access patterns and the traffic that merging saves.
+
+Edges are tried in order of the bytes that they carry. A merge is kept if what one task works on still fits the cache,
+memory is still walked in order, and there are still tasks for every thread. A refusal only ends the kernel there.
+"""
+
+from collections import defaultdict
+from math import prod
+
+from einfuse._fuse.groups import Alignment, Group, Partition, paired
+from einfuse._fuse.layout import Layouts
+from einfuse._target.cpu import Target
+from einfuse._tensor.ir import Constant, Stage, Tensor, tensor_of
+from einfuse._tensor.patterns import estimate, has_conditions, instructions, points, reduced_reads, sliding_axes
+
+_MOST_STAGES = 24
+_MOST_CONTRACTIONS_IN_A_TILE = 2
+_TINY_WORK = 512  # instructions that every task can afford to repeat
+_ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
+
+
+def partition_stages(layouts: Layouts, target: Target, threads: int) -> Partition:
+    return _Fuser(layouts, target, threads).run()
+
+
+def _bytes(tensor: Tensor) -> int:
+    return estimate(tensor.size) * tensor.dtype.bytes
+
+
+class _Fuser:
+    def __init__(self, layouts: Layouts, target: Target, threads: int) -> None:
+        self.layouts, self.target, self.threads = layouts, target, threads
+        self.partition = Partition(layouts.program)
+        self.stages = [tensor for tensor in layouts.program.tensors if isinstance(tensor, Stage)]
+
+    def run(self) -> Partition:
+        partition = self.partition
+        edges = [(x, stage) for stage in self.stages for x in stage.operands if isinstance(x, Stage)]
+        for producer, consumer in edges:
+            if self._is_padding_for(producer, consumer) and not partition.group_of[producer].attached:
+                partition.attach(partition.group_of[producer], partition.group_of[consumer])
+        edges.sort(key=lambda edge: (not self._is_epilogue(*edge), -_bytes(edge[0])))
+        for producer, consumer in edges:
+            self._try_edge(producer, consumer)
+        self._join_siblings()
+        for producer, consumer in reversed(edges):
+            self._try_attaching(partition.group_of[producer], partition.group_of[consumer])
+        for producer, consumer in edges:
+            group = partition.group_of[producer]
+            if group is not partition.group_of[consumer] and not group.boundary:
+                group.boundary = self._refusal(group, partition.group_of[consumer]) or "its readers were grouped first"
+        return partition
+
+    def _is_padding_for(self, producer: Stage, consumer: Stage) -> bool:
+        private = self.partition.consumers[producer] == [consumer] and producer not in self.partition.results
+        windows = any(sliding_axes(consumer, read) for read in consumer.reads if read.source is producer)
+        return private and windows and producer.reducer is None and has_conditions(producer.body)
+
+    def _is_epilogue(self, producer: Stage, consumer: Stage) -> bool:
+        finishes = producer.reducer is not None and consumer.reducer is None and producer.size is consumer.size
+        return finishes and len(self.partition.consumers[producer]) == 1
+
+    def _try_edge(self, producer: Stage, consumer: Stage) -> None:
+        a, b = self.partition.group_of[producer], self.partition.group_of[consumer]
+        if a is not b and not self._refusal(a, b):
+            alignment = self.partition.alignment(a, b)
+            assert alignment is not None
+            self.partition.join(a, b, alignment)
+
+    def _refusal(self, a: Group, b: Group) -> str:
+        """Why the groups should not share loops; empty if they should."""
+        if len(a.stages) + len(b.stages) > _MOST_STAGES:
+            return "a larger kernel would compile slowly"
+        alignment = self.partition.alignment(a, b)
+        if alignment is None:
+            return "its reader needs overlapping windows of it"
+        contractions = [stage for stage in alignment if stage in self.layouts.columns]
+        if all(len(axes) == stage.rank for stage, axes in alignment.items()):
+            reason = self._against_tiles(alignment, contractions)
+        else:
+            reason = self._against_rows(alignment, a, b) or self._against_contractions(alignment, contractions)
+        if not reason and self.partition.would_cycle(a, b):
+            return "its reader also needs it by way of another kernel"
+        return reason
+
+    def _innermost_loop(self, stage: Stage, alignment: Alignment) -> int:
+        return alignment[stage].index(self.layouts[stage].order[-1])
+
+    def _against_tiles(self, alignment: Alignment, contractions: list[Stage]) -> str:
+        """All the stages have one shape."""
+        reductions = [stage for stage in alignment if stage.reducer is not None]
+        if contractions and len({self._innermost_loop(stage, alignment) for stage in alignment}) > 1:
+            return "its reader is laid out in another order"
+        if contractions and (len(contractions) > _MOST_CONTRACTIONS_IN_A_TILE or len(reductions) > len(contractions)):
+            return self._against_contractions(
+                {stage: self._rows(stage, alignment) for stage in alignment}, contractions
+            )
+        return ""
+
+    def _rows(self, stage: Stage, alignment: Alignment) -> tuple[int, ...]:
+        return tuple(axis for axis in alignment[stage] if axis != self.layouts[stage].order[-1])
+
+    def _against_rows(self, alignment: Alignment, a: Group, b: Group) -> str:
+        """The stages share their outer axes only, and each task holds whole rows of all of them."""
+        first, axes = next(iter(alignment.items()))
+        rows = prod(estimate(first.shape[axis]) for axis in axes)
+        total = sum(_bytes(stage) for stage in alignment)
+        if not axes:
+            single_row = all(len(group.aligned) == 1 or all(x.rank <= 1 for x in group.aligned) for group in (a, b))
+            reduces = any(stage.rank == 0 and stage.reducer for stage in alignment)
+            small = all(stage.size.value is not None for stage in alignment) and total <= self.target.l1_bytes
+            return "" if small or (single_row and reduces) else "its reader needs all of it at once"
+        for stage, shared in alignment.items():
+            if set(self.layouts[stage].order[: len(shared)]) != set(shared) and _bytes(stage) > self.target.l1_bytes:
+                return "its reader would walk it across rows"
+        loses_loops = any(len(group.aligned) > 1 and group.shared > len(axes) for group in (a, b))
+        crowded = total > rows * self.target.l2_bytes or (rows < 2 * self.threads and total > self.target.l2_bytes // 4)
+        return "its reader needs too much of it at once" if loses_loops and crowded else ""
+
+    def _against_contractions(self, alignment: Alignment, contractions: list[Stage]) -> str:
+        """Each block of rows passes over all of a contraction's other operand, which must therefore stay in cache."""
+        weights = 0
+        for stage in contractions:
+            column = stage.axes[self.layouts.columns[stage]]
+            panels = [read for read in reduced_reads(stage) if column in read.vars]
+            shared = [stage.axes[axis] for axis in alignment[stage]]
+            rows = [axis for axis in shared if all(axis not in read.vars for read in panels)]
+            if column in shared or not rows:
+                return "its reader needs whole columns of it"
+            used = [axis for axis in stage.all_axes if axis not in shared and any(axis in r.vars for r in panels)]
+            size = prod(estimate(axis.extent) for axis in used) * stage.dtype.bytes
+            if len(shared) > len(rows) or not any(isinstance(read.source, Constant) for read in panels):
+                # Computed operands are batched, as in attention; there the stored product would be the greater cost.
+                weights += size // 8
+            elif prod(estimate(axis.extent, 1) for axis in rows) < _ROWS_FOR_A_THREAD * self.threads:
+                return "it has too few rows to share among the threads"
+            else:
+                weights += size
+        return "the weights would not stay in cache" if weights > self.target.l2_bytes * 3 // 8 else ""
+
+    def _join_siblings(self) -> None:
+        """Element-wise groups of one shape that read the same tensor read it once together."""
+        partition = self.partition
+        readers: dict[tuple[object, ...], list[Stage]] = defaultdict(list)
+        for stage in self.stages:
+            for read in stage.reads if stage.reducer is None else ():
+                if not isinstance(tensor_of(read), Constant):
+                    readers[read, stage.shape, self.layouts[stage].order].append(stage)
+        for first, *others in readers.values():
+            for other in others:
+                a, b = partition.group_of[first], partition.group_of[other]
+                plain = all(stage.reducer is None for stage in a.stages + b.stages)
+                if a is b or not plain or len(a.stages) + len(b.stages) > _MOST_STAGES or first in a.attached:
+                    continue
+                if other in b.aligned and sorted(a.aligned[first]) == sorted(b.aligned[other]) and a.shared:
+                    pairs = [(x, b.aligned[other].index(axis)) for x, axis in enumerate(a.aligned[first])]
+                    if not partition.are_adjacent(a, b) and not partition.would_cycle(a, b):
+                        partition.join(a, b, paired(a, b, pairs))
+
+    def _try_attaching(self, producer: Group, consumer: Group) -> None:
+        """A producer too small for a launch of its own is recomputed by each task of its only reader."""
+        if producer is consumer or len(producer.stages) + len(consumer.stages) > _MOST_STAGES:
+            return
+        static = all(points(stage).value is not None for stage in producer.stages)
+        work = sum(points(stage).hi * (1 + instructions(stage.body)) for stage in producer.stages)
+        plain = not any(stage in self.layouts.columns for stage in consumer.stages)
+        if static and plain and work <= _TINY_WORK and self.partition.only_feeds(producer, consumer):
+            self.partition.attach(producer, consumer)

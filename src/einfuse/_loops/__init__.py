@@ -1,0 +1,1 @@
+"""The loop IR: what lowering produces and code generators spell out."""

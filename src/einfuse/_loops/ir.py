@@ -1,0 +1,186 @@
+"""Statements over flat buffers, with explicit vectors, masks and tails.
+
+A value is a vector if it depends on a `Lane`; scalars are broadcast where they meet vectors. An access is one element,
+a contiguous vector or a gather, according to how its address depends on the lane. Expressions hold no `When`, so all
+their operands are evaluated: what must not happen is masked.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from einfuse._base.dtypes import DType
+from einfuse._expr.build import TRUE
+from einfuse._expr.index import ZERO, Axis, Index, Size, as_index
+from einfuse._expr.scalar import Expr
+
+# A launch runs its tasks in this range.
+FIRST_TASK, END_TASK = Axis("first_task", as_index(1 << 62)), Axis("end_task", as_index(1 << 62))
+
+
+class Lane(Axis):
+    """`Lane(width, active)`: the position in a vector of `width` elements, of which the first `active` matter."""
+
+    __slots__ = ("active", "width")
+    width: int
+    active: int
+
+    def _define(self, *fields: Any) -> None:
+        self.width, self.active = fields
+        super()._define(f"lane{self.width}", as_index(self.active))
+
+
+class Space(enum.StrEnum):
+    MEMORY = "memory"  # passed to the launch
+    SCRATCH = "scratch"  # in the thread's own scratch area
+    STACK = "stack"  # small enough to end up in registers
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`size` elements, followed by `spare` bytes that may be read. `offset` is in bytes from the start of scratch."""
+
+    name: str
+    dtype: DType
+    size: Index
+    space: Space
+    spare: int = 0
+    offset: Index = ZERO
+
+
+class Load(Expr):
+    """`Load(buffer, address, mask, lane, whole)`. Lanes that are masked or inactive hold anything.
+
+    `lane` is None for a scalar. If `whole`, inactive lanes may be read too.
+    """
+
+    __slots__ = ("buffer", "lane", "whole")
+    buffer: Buffer
+    lane: Lane | None
+    whole: bool
+
+    def _define(self, *fields: Any) -> str:
+        self.buffer, address, mask, self.lane, self.whole = fields
+        self.dtype, self.sources = self.buffer.dtype, frozenset([self.buffer])
+        self.indices, self.args = (address,), (mask,)
+        return str(self.buffer.name)
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"{self.buffer.name}[{self.indices[0]}{'' if self.args[0] is TRUE else ' if ' + args[0]}]"
+
+
+class Shuffle(Expr):
+    """`Shuffle(a, b, picks, lane)`: the elements at `picks` of `a` followed by `b`. A single pick gives a scalar."""
+
+    __slots__ = ("picks",)
+    picks: tuple[int, ...]
+
+    def _define(self, *fields: Any) -> str:
+        a, b, self.picks, lane = fields
+        self.args, self.dtype, self.indices = (a, b), a.dtype, (lane.index,)
+        return str(self.picks)
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"shuffle({args[0]}, {args[1]}, {list(self.picks)})"
+
+
+class Checked(Expr):
+    """`Checked(value, extent, mask)`: the value, or 0 where masked. Outside `range(extent)`, the launch fails."""
+
+    __slots__ = ()
+
+    def _define(self, *fields: Any) -> str:
+        value, extent, mask = fields
+        self.args, self.indices, self.dtype = (value, mask), (extent,), DType.INT64
+        return "checked"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return args[0]
+
+
+class Rarely(Expr):
+    """`Rarely(condition, rare, usual)`: a choice whose slow first side is computed only if some lane takes it."""
+
+    __slots__ = ()
+
+    def _define(self, *fields: Any) -> str:
+        self.args, self.dtype = fields, fields[1].dtype
+        return "rarely"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"({args[1]} if rarely({args[0]}) else {args[2]})"
+
+
+@dataclass(frozen=True)
+class Write:
+    """Store `value` where `place` would load from."""
+
+    place: Load
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Start bringing an address into the second-level cache. It may be out of range."""
+
+    buffer: Buffer
+    address: Index
+
+
+@dataclass(frozen=True)
+class For:
+    var: Axis
+    start: Index
+    stop: Index
+    body: list[Statement]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: list[Statement]
+
+
+Statement = Write | Fetch | For | If
+
+
+@dataclass(frozen=True)
+class Function:
+    """One launch. Its `tasks` are independent; it is given `buffers`, then `sizes`, then a range of them to run."""
+
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Size, ...]
+    body: list[Statement]
+    tasks: Index
+    scratch_bytes: Index
+
+    def __repr__(self) -> str:
+        arguments = ", ".join([*(buffer.name for buffer in self.buffers), *map(str, self.sizes)])
+        return "\n".join([f"launch({arguments}) with {self.tasks} tasks:", *_lines(self.body, 1)])
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones included."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from walk(statement.body)
+
+
+def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
+    for statement in body:
+        match statement:
+            case Write(place, value):
+                text = f"{place} = {value}"
+            case Fetch(buffer, address):
+                text = f"prefetch {buffer.name}[{address}]"
+            case For(var, start, stop):
+                text = f"for {var} in range({start}, {stop}):"
+            case If(condition):
+                text = f"if {condition}:"
+        yield "  " * depth + text
+        if isinstance(statement, For | If):
+            yield from _lines(statement.body, depth + 1)

@@ -1,0 +1,1 @@
+"""Lowering: from a scheduled loop nest to the loop IR."""

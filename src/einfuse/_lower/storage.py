@@ -1,0 +1,72 @@
+"""Where each stage's elements live: in memory, or in a padded scratch tile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einfuse._base.limits import ALIGNMENT, SPARE_BYTES
+from einfuse._expr.index import ONE, ZERO, Axis, Index, round_up
+from einfuse._loops.ir import Buffer, Space
+from einfuse._schedule.nest import Block, Kind
+from einfuse._schedule.regions import Spans
+from einfuse._tensor.kernel import Param
+
+_LARGEST_ON_STACK = 2048
+_CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of the first-level cache
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The element at `axes` is `buffer[formula]`. Rows are padded to a multiple of `row_unit` elements."""
+
+    buffer: Buffer
+    axes: tuple[Axis, ...]
+    formula: Index
+    row_unit: int = 1
+
+    def address(self, indices: Sequence[Index]) -> Index:
+        return self.formula.substitute(dict(zip(self.axes, indices, strict=True)))
+
+
+def memory_buffer(param: Param) -> Buffer:
+    return Buffer(param.name, param.dtype, param.size, Space.MEMORY, SPARE_BYTES * param.owned)
+
+
+def flat(buffer: Buffer) -> Storage:
+    axis = Axis("element", buffer.size)
+    return Storage(buffer, (axis,), axis.index)
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def row_unit(block: Block, spans: Spans, lanes: int) -> int:
+    """The padding of rows with which the block's last vector may be stored whole; 1 if none would do."""
+    if not block.loops or block.loops[-1].kind is not Kind.VECTOR or block.loops[-1].axis != block.stage.rank - 1:
+        return 1
+    last = block.loops[-1]
+    count = min(last.trips.hi, spans[last.axis].capacity.hi)
+    unit = power_of_two_above(count) if count < lanes else -(-count // lanes) * lanes
+    single = spans[last.axis].capacity.hi <= last.trips.hi
+    steps = [loop.step for loop in block.loops[:-1] if loop.axis == last.axis]
+    return unit if single or all(step % unit is ZERO for step in steps) else 1
+
+
+def scratch_tile(block: Block, spans: Spans, lanes: int, top: Index) -> tuple[Storage, Index]:
+    """Storage for the block's region, and the new top of the thread's scratch area."""
+    stage, unit = block.stage, row_unit(block, spans, lanes)
+    extents = [span.capacity for span in spans[: stage.rank]]
+    if extents:
+        extents[-1] = round_up(extents[-1], unit)
+        conflicts = (extents[-1] * stage.dtype.bytes % _CONFLICTING_STRIDE) is ZERO
+        if conflicts and any(extent is not ONE for extent in extents[:-1]):
+            extents[-1] += ALIGNMENT // stage.dtype.bytes
+    # The placeholders are unbounded, because a guarded read may fall outside the stage.
+    axes = tuple(Axis(f"at{place}", ONE * (1 << 62)) for place in range(stage.rank))
+    formula, size = ZERO, ONE
+    for axis, span, extent in reversed(list(zip(axes, spans, extents, strict=False))):
+        formula, size = formula + (axis.index - span.start) * size, size * extent
+    if size.value is not None and size.value * stage.dtype.bytes <= _LARGEST_ON_STACK:
+        return Storage(Buffer(stage.name, stage.dtype, size, Space.STACK, SPARE_BYTES), axes, formula, unit), top
+    buffer = Buffer(stage.name, stage.dtype, size, Space.SCRATCH, SPARE_BYTES, top)
+    return Storage(buffer, axes, formula, unit), top + round_up(size * stage.dtype.bytes, ALIGNMENT)

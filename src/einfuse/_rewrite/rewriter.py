@@ -1,0 +1,190 @@
+"""The frame that every pass shares: visit tensors in order, and say what a read of each becomes.
+
+Stages are made by `define`, which keeps them in normal form: no unit axes, no axis that the body ignores, no `//` or
+`%` that splitting an axis would remove, constants folded, and no two alike.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from einfuse._base.errors import InputError
+from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod, Var, is_within, product
+from einfuse._expr.mapper import Mapper
+from einfuse._expr.scalar import Expr, Read, Source, postorder, reads_in
+from einfuse._tensor.elements import read_tensor
+from einfuse._tensor.interpreter import evaluate
+from einfuse._tensor.ir import (
+    Constant,
+    Output,
+    Program,
+    Reducer,
+    Scatter,
+    Stage,
+    Tensor,
+    flatten,
+    indices_of,
+    make_axes,
+    row_major_strides,
+    tensor_of,
+)
+from einfuse._tensor.patterns import axes_in, points
+
+_SMALL_CONSTANT = 1 << 16  # up to this many elements, a folded constant may outgrow its operands
+_LONGEST_FOLD = 1 << 27  # the interpreter is too slow for more points
+
+
+@dataclass(frozen=True)
+class Form:
+    """The element of an old tensor at `axes`, in terms of new tensors. `origins` are those that it has absorbed."""
+
+    axes: tuple[Axis, ...]
+    value: Expr
+    origins: tuple[str, ...] = ()
+
+    def at(self, indices: Sequence[Index]) -> Expr:
+        values: dict[Var, Index] = {axis: i for axis, i in zip(self.axes, indices, strict=True) if i is not axis.index}
+        return Mapper(values, read_tensor).expr(self.value) if values else self.value
+
+
+class Rewriter:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.forms: dict[Tensor, Form] = {}
+        self._known: dict[tuple[object, ...], Tensor] = {}
+
+    def run(self, rule: Callable[[Stage, Stage], Form]) -> Program:
+        """`rule` is given each stage, and the same stage with its reads replaced."""
+        for tensor in self.program.tensors:
+            if isinstance(tensor, Stage):
+                absorbed = [
+                    x for operand in tensor.operands if operand in self.forms for x in self.forms[operand].origins
+                ]
+                origins = tuple(dict.fromkeys([*absorbed, *tensor.origins]))
+                body = Mapper({}, self._read).expr(tensor.body)
+                updated = Stage(tensor.name, tensor.axes, body, tensor.reduce_axes, tensor.reducer, origins)
+                self.forms[tensor] = rule(tensor, updated)
+            elif isinstance(tensor, Scatter):
+                self.forms[tensor] = _whole(self._scatter(tensor))
+        claimed: set[Tensor] = set()
+        return replace(self.program, outputs=tuple(self._output(output, claimed) for output in self.program.outputs))
+
+    def keep(self, stage: Stage) -> Form:
+        """The stage as a stage of the new program."""
+        return Form(stage.axes, self.define(stage))
+
+    @staticmethod
+    def dissolve(stage: Stage) -> Form:
+        """The stage as part of each of its readers."""
+        return Form(stage.axes, stage.body, stage.origins)
+
+    def define(self, stage: Stage, *, share: bool = True, shrink: bool = True) -> Expr:
+        """An expression, over the stage's own axes, that reads its normal form."""
+        position = dict(zip(stage.axes, indices_of(stage.axes), strict=True))
+        body, reduce_axes = stage.body, list(stage.reduce_axes)
+        units: dict[Var, Index] = {axis: ZERO for axis in stage.all_axes if axis.extent is ONE}
+        if not body.vars.isdisjoint(units):
+            body = Mapper(units, read_tensor).expr(body)
+        reduce_axes = [axis for axis in reduce_axes if axis not in units]
+        axes = [axis for axis in stage.axes if axis not in units and not (shrink and _can_ignore(axis, body))]
+        while found := _divided_axis(body, [*axes, *reduce_axes]):
+            axis, divisor = found
+            outer, inner = Axis(axis.name + "q", axis.extent // divisor), Axis(axis.name + "r", divisor)
+            body = Mapper({axis: outer.index * divisor + inner.index}, read_tensor).expr(body)
+            holder = axes if axis in axes else reduce_axes
+            holder[holder.index(axis) : holder.index(axis) + 1] = [outer, inner]
+            if axis in position:
+                position[outer], position[inner] = position[axis] // divisor, position[axis] % divisor
+        if shrink:
+            axes = [axis for axis in axes if not _can_ignore(axis, body)]
+        tensor = self._intern(stage, axes, reduce_axes, body, share)
+        return tensor[[position[axis] for axis in axes]]
+
+    def _intern(self, like: Stage, axes: list[Axis], reduce_axes: list[Axis], body: Expr, share: bool) -> Tensor:
+        new_axes, new_reduce = make_axes(a.extent for a in axes), make_axes((a.extent for a in reduce_axes), "k")
+        pairs = zip([*axes, *reduce_axes], new_axes + new_reduce, strict=True)
+        if renamed := {old: new.index for old, new in pairs if old is not new}:
+            body = Mapper(renamed).expr(body)
+        reducer: Reducer | None = like.reducer if reduce_axes else None
+        stage = Stage(like.name, new_axes, body, new_reduce, reducer, like.origins)
+        if not share:
+            return stage
+        key = (new_axes, new_reduce, reducer, body)
+        if key not in self._known:
+            self._known[key] = _folded(stage)
+        return self._known[key]
+
+    def _read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
+        assert isinstance(source, Tensor)
+        return self.forms[source].at(indices) if source in self.forms else source[indices]
+
+    def _scatter(self, scatter: Scatter) -> Scatter:
+        mapper, base = Mapper({}, self._read), scatter.base
+        if base in self.forms:
+            form = self.forms[base]
+            base = Stage(base.name, form.axes, form.value, origins=form.origins)
+            if isinstance(form.value, Read) and form.value.indices == indices_of(form.axes):
+                base = tensor_of(form.value) if tensor_of(form.value).shape == base.shape else base
+        position = [mapper.index(index) for index in scatter.position]
+        return Scatter(scatter.name, base, scatter.axes, position, mapper.expr(scatter.value), scatter.reducer)
+
+    def _output(self, output: Output, claimed: set[Tensor]) -> Output:
+        """Each output needs a computed tensor to itself, with the same elements in the same order."""
+        form = self.forms.get(output.tensor) or _whole(output.tensor)
+        value = form.value
+        if isinstance(value, Read) and isinstance(tensor := value.source, Stage | Scatter) and tensor not in claimed:
+            wanted = flatten(indices_of(form.axes), row_major_strides(output.tensor.shape))
+            units = dict.fromkeys([axis for axis in axes_in(wanted) if axis.extent is ONE], ZERO)
+            same_order = flatten(value.indices, row_major_strides(tensor.shape)) is wanted.substitute(units)
+            if same_order and tensor.size is output.tensor.size:
+                claimed.add(tensor)
+                return replace(output, tensor=tensor)
+        origins = form.origins or getattr(output.tensor, "origins", ())
+        copy = self.define(Stage(output.tensor.name, form.axes, value, origins=origins), share=False, shrink=False)
+        assert isinstance(copy, Read)
+        return replace(output, tensor=tensor_of(copy))
+
+
+def _whole(tensor: Tensor) -> Form:
+    axes = make_axes(tensor.shape)
+    return Form(axes, tensor[indices_of(axes)])
+
+
+def _can_ignore(axis: Axis, body: Expr) -> bool:
+    """If the axis may be empty, the body may never run, and so need not be in range."""
+    return axis not in body.vars and (
+        axis.extent.lo > 0
+        or all(
+            not index.lookups and is_within(index, extent)
+            for read in reads_in(body)
+            for index, extent in zip(read.indices, tensor_of(read).shape, strict=True)
+        )
+    )
+
+
+def _divided_axis(body: Expr, axes: list[Axis]) -> tuple[Axis, Index] | None:
+    """An axis that the body divides by a proper factor of its extent."""
+    for node in postorder([body]):
+        for index in node.indices:
+            if index.level > 1:
+                for atom in index.atoms():
+                    if isinstance(atom, FloorDiv | Mod) and isinstance(axis := atom.a.atom, Axis) and axis in axes:
+                        quotient = axis.extent // atom.b
+                        exact = not axes_in(atom.b) and product([quotient, atom.b]) is axis.extent
+                        if exact and quotient.hi > 1:
+                            return axis, atom.b
+    return None
+
+
+def _folded(stage: Stage) -> Tensor:
+    """The stage as a constant, if it is one and storing it takes no more than its operands do."""
+    work, operands = points(stage).value, stage.operands
+    if work is None or work > _LONGEST_FOLD or not all(isinstance(operand, Constant) for operand in operands):
+        return stage
+    if len(stage.body.vars) > len(axes_in(stage.body)):
+        return stage
+    if stage.size.hi > max(_SMALL_CONSTANT, 5 * sum(operand.size.hi for operand in operands)):
+        return stage
+    try:
+        return Constant(stage.name, evaluate(stage, {}, {}))
+    except InputError as error:
+        raise InputError(f"{stage.origins[-1]}: {error}") from None

@@ -1,0 +1,143 @@
+"""A plan that is loaded and ready to run, from any number of threads at once."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import InputError, UnsupportedError
+from einfuse._runtime.linker import link
+from einfuse._runtime.memory import Recycler, allocate
+from einfuse._runtime.plan import Plan
+from einfuse._runtime.pool import COUNTER_WORDS, Job, shared_pool
+from einfuse._runtime.sizing import Shape, Sized, size_plan
+from einfuse._target.host import lacking
+
+_MOST_REMEMBERED_SHAPES = 1024
+
+
+class _Loaded:
+    """A plan's code in this process."""
+
+    def __init__(self, plan: Plan) -> None:
+        if missing := lacking(plan.target):
+            raise UnsupportedError(
+                f"this module was compiled for a processor with {', '.join(missing)}; this one lacks it"
+            )
+        symbols = [code.symbol for code in plan.codes]
+        self._library = link([code.binary for code in plan.codes], symbols) if symbols else {}
+        self.pool = shared_pool()
+        self._slots = [np.array(call.slots, np.int64) for call in plan.calls]
+        self.entries = [
+            (self._library[symbols[call.code]], slots.ctypes.data)
+            for call, slots in zip(plan.calls, self._slots, strict=True)
+        ]
+
+
+class _Prepared:
+    """The native job for one set of shapes in one workspace, and the arrays that it points to."""
+
+    def __init__(self, executable: "Executable", sized: Sized, memory: Array) -> None:
+        plan, base = executable.plan, memory.ctypes.data
+        queues = [queue for phase in sized.phases for queue in phase]
+        self.chunks = [chunk for queue in queues for chunk in queue]
+        self.shapes = sized.result_shapes
+        self.threads = len(sized.phases[0]) if sized.phases else 1
+        arrays, weights, entries = (
+            len(plan.feeds) + len(plan.results),
+            executable.weights.ctypes.data,
+            executable.loaded.entries,
+        )
+        table = [0] * arrays + [weights + offset for offset in plan.constants]
+        table += [base + offset for offset in sized.offsets] + [sized.sizes[size] for size in plan.sizes]
+        self._tables = {
+            "chunks": np.array([(*entries[call], first, end) for call, first, end in self.chunks], np.int64),
+            "bounds": np.cumsum([0, *map(len, queues)], dtype=np.int64),
+            "table": np.array(table, np.int64),
+        }
+        counters = base + sized.arena_bytes
+        self.job = Job(
+            **{name: array.ctypes.data for name, array in self._tables.items()},
+            phases=len(sized.phases),
+            threads=self.threads,
+            counters=counters,
+            scratch=counters + _counter_bytes(plan.threads),
+            scratch_stride=sized.scratch_bytes,
+            arrays=arrays,
+        )
+        self.address = ctypes.addressof(self.job)
+
+
+def _counter_bytes(threads: int) -> int:
+    return 8 * COUNTER_WORDS * (threads + 1)
+
+
+class _Workspace:
+    """What one run needs to itself: the arena, followed by the pool's counters and each thread's scratch."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.memory = np.empty(0, np.uint8)
+        self.prepared: dict[tuple[Shape, ...], _Prepared] = {}
+        self.recyclers = [Recycler(result.dtype.numpy) for result in plan.results]
+
+
+class Executable:
+    def __init__(self, plan: Plan, weights: Array) -> None:
+        self.plan, self.weights = plan, weights
+        self.result_names = [result.name for result in plan.results]
+        self._idle: list[_Workspace] = []
+
+    @cached_property
+    def loaded(self) -> _Loaded:
+        return _Loaded(self.plan)
+
+    def sized(self, shapes: Sequence[Shape]) -> Sized:
+        return size_plan(self.plan, shapes, self.plan.threads)
+
+    def run(self, feeds: list[Array], timings: list[tuple[int, int, int]] | None = None) -> list[Array]:
+        """The results for feeds that are contiguous, aligned and of the plan's types.
+
+        `timings` is given the call, start and end of each chunk, in nanoseconds.
+        """
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self.plan)
+        try:
+            shapes = tuple([feed.shape for feed in feeds])
+            prepared = workspace.prepared.get(shapes) or self._prepare(workspace, shapes)
+            results = list(map(Recycler.take, workspace.recyclers, prepared.shapes))
+            pool = self.loaded.pool
+            if pool.threads < prepared.threads:
+                pool.grow(prepared.threads)
+            if timings is None:
+                failed = pool.run(pool.address, prepared.address, (*feeds, *results))
+            else:
+                readings = np.zeros((len(prepared.chunks), 2), np.int64)
+                timed = Job.from_buffer_copy(prepared.job)
+                timed.clock_readings = readings.ctypes.data
+                failed = pool.run(pool.address, ctypes.addressof(timed), (*feeds, *results))
+                timings += [
+                    (chunk.call, start, end)
+                    for chunk, (start, end) in zip(prepared.chunks, readings.tolist(), strict=True)
+                ]
+        finally:
+            self._idle.append(workspace)
+        if failed >= 0:
+            origins = ", ".join(self.plan.calls[prepared.chunks[failed].call].origins)
+            raise InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
+        return results
+
+    def _prepare(self, workspace: _Workspace, shapes: tuple[Shape, ...]) -> _Prepared:
+        sized, threads = self.sized(shapes), self.plan.threads
+        needed = sized.arena_bytes + _counter_bytes(threads) + threads * sized.scratch_bytes
+        if needed > workspace.memory.size:
+            # Growing by a margin keeps a slowly rising size from reallocating at every call.
+            workspace.memory = allocate(max(needed, workspace.memory.size * 3 // 2))
+            workspace.prepared.clear()
+        if len(workspace.prepared) >= _MOST_REMEMBERED_SHAPES:
+            del workspace.prepared[next(iter(workspace.prepared))]
+        prepared = workspace.prepared[shapes] = _Prepared(self, sized, workspace.memory)
+        return prepared

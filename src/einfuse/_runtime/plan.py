@@ -1,0 +1,88 @@
+"""What the compiler hands to the runtime: object code, and a host program over symbolic sizes as plain data.
+
+Kernels find their arguments in one table, which holds the addresses of the feeds, the results, the constants and the
+temporaries in that order, and then the values of `Plan.sizes`.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from einfuse._base.dtypes import DType
+from einfuse._expr.guard import Guard
+from einfuse._expr.index import Index, Size
+from einfuse._target.cpu import Target
+
+
+@dataclass(frozen=True)
+class Port:
+    """A feed or a result."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Index, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Memory in the arena, in use from phase `first` to phase `last`."""
+
+    bytes: Index
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Code:
+    """One compiled function. `source` is its LLVM IR, compressed."""
+
+    symbol: str
+    binary: bytes
+    source: bytes
+    stages: str
+    schedule: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch of `code` on the table entries `slots`. Calls of one phase are independent of each other.
+
+    A variant that the sizes rule out has no tasks. `cycles` is a rough cost, which decides how finely it is shared.
+    """
+
+    code: int
+    slots: tuple[int, ...]
+    phase: int
+    tasks: Index
+    scratch_bytes: Index
+    cycles: Index
+    flops: Index
+    traffic: Index
+    origins: tuple[str, ...]
+    boundary: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`constants` are offsets into the weights."""
+
+    target: Target
+    threads: int
+    feeds: tuple[Port, ...]
+    results: tuple[Port, ...]
+    guards: tuple[Guard, ...]
+    constants: tuple[int, ...]
+    temporaries: tuple[Temporary, ...]
+    codes: tuple[Code, ...]
+    calls: tuple[Call, ...]
+
+    @cached_property
+    def sizes(self) -> tuple[Size, ...]:
+        return sizes_of(self.feeds)
+
+
+def sizes_of(feeds: tuple[Port, ...]) -> tuple[Size, ...]:
+    """The sizes that the feeds' shapes bind, in order of first appearance."""
+    return tuple(dict.fromkeys(n.atom for feed in feeds for n in feed.shape if isinstance(n.atom, Size)))

@@ -1,0 +1,69 @@
+"""Evaluates a plan at the shapes of one call: checks them, lays out the arena and shares out the tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einfuse._base.errors import InputError
+from einfuse._base.limits import ALIGNMENT
+from einfuse._expr.index import LARGEST_SIZE, Size, Var
+from einfuse._runtime import arena
+from einfuse._runtime.plan import Plan, Port
+from einfuse._runtime.sharing import Chunk, Work, share
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A plan with numbers for its sizes."""
+
+    sizes: dict[Var, int]
+    result_shapes: list[Shape]
+    offsets: list[int]
+    arena_bytes: int
+    scratch_bytes: int
+    works: list[Work]
+    phases: list[list[list[Chunk]]]
+
+
+def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int) -> Sized:
+    sizes = bind_sizes(plan.feeds, shapes)
+    value_of = sizes.__getitem__
+    for guard in plan.guards:
+        if guard.nonneg.evaluate(value_of) < 0:
+            given = ", ".join(
+                f"{feed.name} is {list(shape)}"
+                for feed, shape in zip(plan.feeds, shapes, strict=True)
+                if any(extent.vars & guard.nonneg.vars for extent in feed.shape)
+            )
+            raise InputError(guard.complaint(value_of) + (given and f" ({given})"))
+    temporary_bytes = [max(temporary.bytes.evaluate(value_of), 0) for temporary in plan.temporaries]
+    offsets, arena_bytes = arena.pack(plan.temporaries, temporary_bytes)
+    if arena_bytes > LARGEST_SIZE:
+        raise InputError(f"these sizes need {arena_bytes:,} bytes of workspace, which no machine has")
+    works, scratch = [], 0
+    for number, call in enumerate(plan.calls):
+        if (tasks := call.tasks.evaluate(value_of)) > 0:
+            works.append(Work(number, call.phase, tasks, call.cycles.evaluate(value_of)))
+            scratch = max(scratch, call.scratch_bytes.evaluate(value_of))
+    results = [tuple(extent.evaluate(value_of) for extent in result.shape) for result in plan.results]
+    # The extra line keeps threads' scratch areas out of each other's way.
+    return Sized(sizes, results, offsets, arena_bytes, scratch + 2 * ALIGNMENT, works, share(works, threads))
+
+
+def bind_sizes(feeds: Sequence[Port], shapes: Sequence[Shape]) -> dict[Var, int]:
+    """The value of each size, from the feeds' shapes, which must agree with their declarations and each other."""
+    sizes: dict[Var, int] = {}
+    binders: dict[Var, str] = {}
+    for feed, shape in zip(feeds, shapes, strict=True):
+        if len(shape) != len(feed.shape) or any(
+            n.value not in (None, m) for n, m in zip(feed.shape, shape, strict=True)
+        ):
+            raise InputError(f"input {feed.name!r} must be {feed}, but its shape is {list(shape)}")
+        for axis, (extent, actual) in enumerate(zip(feed.shape, shape, strict=True)):
+            if isinstance(size := extent.atom, Size):
+                place = f"axis {axis} of {feed.name!r}"
+                binder = binders.setdefault(size, place)
+                if sizes.setdefault(size, actual) != actual:
+                    raise InputError(f"size {size} is {sizes[size]} in {binder}, but {actual} in {place}")
+    return sizes

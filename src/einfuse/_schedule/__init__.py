@@ -1,0 +1,1 @@
+"""Schedules: replayable steps, and the one loop nest that they build."""

@@ -1,0 +1,56 @@
+"""What the scheduler and the code generator know about a processor, and the registry of named ones."""
+
+from dataclasses import dataclass, replace
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """One kind of core. Rates are per cycle, and are rough: they only rank schedules."""
+
+    triple: str
+    cpu: str  # LLVM's name for the instruction set
+    tune: str  # LLVM's name for the core
+    features: tuple[str, ...]  # what a host needs to run the code
+    lanes: int  # float32 values in a vector register
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    has_fma: bool = True
+    has_cheap_masks: bool = False
+    fma_rate: int = 2
+    fma_latency: int = 4
+    load_rate: int = 2
+    l2_rate: int = 24  # bytes
+    memory_rate: int = 4  # bytes, from the shared cache or beyond
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+SSE4 = Target(_X86, "x86-64-v2", "generic", _V2, 4, 16, 32 * KIB, 256 * KIB, has_fma=False)
+AVX2 = Target(_X86, "x86-64-v3", "generic", _V3, 8, 16, 32 * KIB, 256 * KIB)
+AVX512 = Target(_X86, "x86-64-v4", "generic", _V4, 16, 32, 32 * KIB, 1024 * KIB, has_cheap_masks=True)
+NEON = Target(_ARM, "generic", "generic", ("neon",), 4, 32, 64 * KIB, 1024 * KIB, fma_rate=4, load_rate=3)
+
+_CORES = (
+    (SSE4, 256, "nehalem sandybridge"),
+    (AVX2, 256, "haswell broadwell skylake"),
+    (AVX2, 1280, "alderlake raptorlake"),
+    (AVX2, 512, "znver1 znver2 znver3"),
+    (AVX512, 1024, "skylake-avx512 cascadelake znver4 znver5"),
+    (AVX512, 1280, "icelake-server tigerlake"),
+    (AVX512, 2048, "sapphirerapids emeraldrapids graniterapids"),
+    (NEON, 1024, "cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1"),
+)
+
+NAMED: dict[str, Target] = {family.cpu: family for family in (SSE4, AVX2, AVX512)} | {
+    name: replace(family, tune=name, l2_bytes=l2 * KIB) for family, l2, names in _CORES for name in names.split()
+}

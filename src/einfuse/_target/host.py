@@ -1,0 +1,63 @@
+"""The machine that this process runs on."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from einfuse._base.errors import InputError, UnsupportedError
+from einfuse._target import cpu
+from einfuse._target.cpu import Target
+
+
+def resolve_target(name: str) -> Target:
+    """The target for `"cpu"` or `"cpu:<LLVM cpu name>"`."""
+    if name == "cpu":
+        return host_target()
+    kind, _, core = name.partition(":")
+    if kind != "cpu":
+        raise UnsupportedError(f"target {name!r} is not supported; use 'cpu' or 'cpu:<name>'")
+    if core not in cpu.NAMED:
+        raise InputError(f"unknown processor {core!r}; use one of {', '.join(sorted(cpu.NAMED))}")
+    return cpu.NAMED[core]
+
+
+@functools.cache
+def host_target() -> Target:
+    triple, core = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    family = next((family for family in (cpu.AVX512, cpu.AVX2, cpu.SSE4, cpu.NEON) if not lacking(family)), None)
+    if family is None:
+        raise UnsupportedError(f"this processor ({triple}, {core}) is neither x86-64 with SSE4.2 nor AArch64")
+    known = cpu.NAMED.get(core, family)
+    l1, l2 = _data_cache_bytes(1) or known.l1_bytes, _data_cache_bytes(2) or known.l2_bytes
+    return replace(family, triple=triple, tune=core, l1_bytes=l1, l2_bytes=l2)
+
+
+def lacking(target: Target) -> list[str]:
+    """What this processor would need in order to run code built for `target`."""
+    if target.is_x86 != llvm.get_process_triple().startswith("x86_64"):
+        return [target.triple.partition("-")[0]]
+    if not target.is_x86:
+        return []  # every AArch64 core has NEON
+    present = llvm.get_host_cpu_features()
+    return [feature for feature in target.features if not present.get(feature)]
+
+
+def _data_cache_bytes(level: int) -> int | None:
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        fields = {
+            name: file.read_text().strip() for name in ("level", "type", "size") if (file := cache / name).exists()
+        }
+        if fields.get("level") == str(level) and fields.get("type") != "Instruction" and "size" in fields:
+            return int(fields["size"].removesuffix("K")) * cpu.KIB
+    return None
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or fewer if its container has a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
+    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
