@@ -6,13 +6,14 @@ from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.script import Script, address_of, parts, stride_of
 from einfuse._autoschedule.tiles import Tile
 from einfuse._base.limits import ALIGNMENT
-from einfuse._expr.index import Index, product
+from einfuse._expr.index import ZERO, Index, IndexLike, as_index, product
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack, Prefetch
-from einfuse._tensor.ir import flatten, indices_of, row_major_strides
-from einfuse._tensor.patterns import has_conditions
+from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
+from einfuse._tensor.patterns import estimate, has_conditions
 
 _ROWS_TO_REPAY_A_COPY = 48
+_MANY = 128
 
 
 def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile, rows: int) -> list[str]:
@@ -27,6 +28,16 @@ def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile,
             packs.append(f"{name}_{number}")
             script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), tile.width, len(outer)))
     return packs
+
+
+def turn_of(stage: Stage, contraction: Contraction, tile: Tile, sizes: Sequence[IndexLike]) -> tuple[Index, int]:
+    """The number of a register tile among those of a block of these sizes, and an estimate of how many there are."""
+    turn, turns = ZERO, 1
+    for axis in contraction.rows:
+        size, unit = as_index(sizes[axis]), tile.rows if axis == tile.row else 1
+        count = parts(estimate(size, _MANY), unit)
+        turn, turns = turn * count + stage.axes[axis].index % size // unit, turns * count
+    return turn, max(turns, 1)
 
 
 def prefetch_panels(

@@ -11,11 +11,11 @@ from math import prod
 
 from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
-from einfuse._autoschedule.panels import pack_panels, prefetch_panels
+from einfuse._autoschedule.panels import pack_panels, prefetch_panels, turn_of
 from einfuse._autoschedule.script import Loops, Script, even_size, extents_of, parts
 from einfuse._autoschedule.single import schedule_inside, schedule_root
 from einfuse._autoschedule.tiles import Tile, contraction_tile
-from einfuse._expr.index import ZERO, Index, IndexLike, as_index, ceil_div, maximum
+from einfuse._expr.index import Index, IndexLike, as_index, ceil_div, maximum
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import estimate
@@ -63,7 +63,10 @@ class _Blocking:
         dynamic = any(stage.shape[axis].value is None for axis in contraction.rows)
         columns, batch = extents[stage.rank - 1], prod(extents[axis] for axis in contraction.batch)
         row_bytes = item * depth // _overlap(stage, contraction)
-        panel_bytes, weight_bytes = item * depth * tile.width, item * depth * columns
+        panel_bytes, weight_bytes = (
+            item * depth * tile.width,
+            item * depth * columns * (batch if contraction.constant else 1),
+        )
         self.resident = weight_bytes <= target.l2_bytes // 4 and (dynamic or self.rows > columns)
         room = target.l2_bytes * 3 // 4 - 2 * panel_bytes
         most = max(target.l1_bytes // 2 // row_bytes, 1) if self.resident else max(room, 0) // row_bytes
@@ -115,13 +118,9 @@ class _Blocking:
 
     def turn(self, stage: Stage) -> tuple[Index, int]:
         """The number of a tile within its block, and how many there are."""
-        turn, turns = ZERO, 1
-        for axis in self.contraction.rows:
-            if self.axis is not None and axis >= self.axis:
-                unit, index = self.tile.rows if axis == self.tile.row else 1, stage.axes[axis].index
-                count = parts(min(self.count, self.extents[axis]) if axis == self.axis else self.extents[axis], unit)
-                turn, turns = turn * count + (index % self.size if axis == self.axis else index) // unit, turns * count
-        return turn, turns
+        cut = -1 if self.axis is None else self.axis
+        sizes = [1 if axis < cut else self.size if axis == cut else extent for axis, extent in enumerate(stage.shape)]
+        return turn_of(stage, self.contraction, self.tile, sizes)
 
 
 def _overlap(stage: Stage, contraction: Contraction) -> int:

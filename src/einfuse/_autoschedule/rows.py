@@ -5,7 +5,7 @@ from math import prod
 
 from einfuse._autoschedule.contraction import Contraction, best_tile
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
-from einfuse._autoschedule.panels import pack_panels
+from einfuse._autoschedule.panels import pack_panels, prefetch_panels, turn_of
 from einfuse._autoschedule.script import Loops, Script, extents_of, parts
 from einfuse._autoschedule.single import schedule_inside, schedule_root
 from einfuse._autoschedule.tiles import tile_for
@@ -36,12 +36,17 @@ def schedule_rows(script: Script, shared: int) -> None:
         own = loops if names[-1] == leader else Loops(script, names[-1])
         if own is not loops:
             script.place(names[-1], site, shared)
-        packs = []
+        packs, weights = [], {}
         for name in names:
             if contraction := Contraction.of(script.stage(name)):
                 rows = prod(extents_of(script.stage(name))[axis] for axis in contraction.rows)
                 made = pack_panels(script, name, contraction, tile, rows)
                 packs += [] if contraction.constant else made
+                if (
+                    contraction.constant
+                    and extents[name][-1] < extents_of(script.stage(name))[script.stage(name).rank - 1]
+                ):
+                    weights[name] = (contraction, made)
         if any(Contraction.of(kernel_stage) for kernel_stage in kernel.stages if kernel_stage.name in names):
             cut_vector(own, tile)
             open_tiles(own, tile)
@@ -49,6 +54,8 @@ def schedule_rows(script: Script, shared: int) -> None:
             open_tiles(own, tile)
             cut_vector(own, tile)
         fill_tile(own, tile, names[:-1])
+        for name, (contraction, made) in weights.items():
+            prefetch_panels(script, name, made, tile, *turn_of(script.stage(name), contraction, tile, extents[name]))
         for pack in packs:
             _place_pack(script, pack, batch_site, site)
 
@@ -100,6 +107,14 @@ class _BlockModel:
                 for axis, unit in ((tile.row, tile.rows), (tile.vector, max(tile.width, 4 * script.target.lanes))):
                     if axis is not None and axis < shared:
                         self.units[axis] = unit
+        halos = [found for name, found in self.contractions.items() if name not in script.kernel.aligned]
+        for stage in self.stages if halos else ():
+            if stage.reducer and stage.name in script.kernel.aligned and stage.name not in self.contractions:
+                # Cutting the rows of a halo's register tiles would leave their lengths to run time.
+                tile = tile_for(script, [stage.name], extents_of(stage)[: stage.rank])
+                for axis, unit in ((tile.row, 1 << 30), (tile.vector, 2 * script.target.lanes)):
+                    if axis is not None and axis < shared:
+                        self.units[axis] = unit
 
     def extents(self, sizes: Sequence[int]) -> Extents:
         found: Extents = {}
@@ -139,7 +154,8 @@ class _BlockModel:
         target, depth = self.script.target, prod(extents_of(stage)[stage.rank :])
         if contraction := self.contractions.get(stage.name):
             rows = extents[contraction.rows[-1]] if contraction.rows else 1
-            tile = best_tile(target, self.script.lanes(stage), rows, extents[-1], depth)
+            in_blocks = extents[-1] < extents_of(stage)[stage.rank - 1]
+            tile = best_tile(target, self.script.lanes(stage), rows, extents[-1], depth, False, in_blocks)
             panels = prod(extents[axis] for axis in contraction.batch) * extents[-1] * depth * stage.dtype.bytes
             reload = panels / (target.l2_rate if panels < target.l2_bytes // 4 else target.memory_rate) / 2
             return prod(extents[:-1]) // rows * tile.cycles + reload * (panels > target.l1_bytes // 2)

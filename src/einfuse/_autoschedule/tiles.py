@@ -7,11 +7,9 @@ from math import prod
 from einfuse._autoschedule.contraction import Contraction, best_tile
 from einfuse._autoschedule.script import Script, address_of, even_size, extents_of, is_constant, parts, stride_of
 from einfuse._expr.index import Index
-from einfuse._expr.scalar import NonNeg, Op, postorder
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
-from einfuse._tensor.patterns import has_conditions, instructions
+from einfuse._tensor.patterns import has_conditions, instructions, switch_axes
 
-_LONGEST_SWITCH = 8
 _LONGEST_UNROLLED_WINDOW = 8
 _TOTALS = 8  # independent sums that keep two pipelines of latency four busy
 
@@ -50,7 +48,9 @@ def contraction_tile(script: Script, stage: Stage, contraction: Contraction, ext
     row = contraction.rows[-1] if contraction.rows else None
     dynamic = any(axis.extent.value is None for axis in stage.all_axes)
     rows = 1 if row is None else extents[row]
-    best = best_tile(script.target, script.lanes(stage), rows, extents[stage.rank - 1], prod(_depths(stage)), dynamic)
+    columns = extents[stage.rank - 1]
+    in_blocks = columns < extents_of(stage)[stage.rank - 1]
+    best = best_tile(script.target, script.lanes(stage), rows, columns, prod(_depths(stage)), dynamic, in_blocks)
     return Tile(stage.rank - 1, best.width, row, best.rows)
 
 
@@ -101,14 +101,15 @@ def is_window(stage: Stage) -> bool:
 def _elementwise_tile(script: Script, stages: Sequence[Stage], extents: Sequence[int]) -> Tile:
     lead = stages[-1]
     store = script.nest[lead.name].store
-    switches = _switches(lead) if len(stages) == 1 else ()
+    accesses = [_addresses(script, stage) for stage in stages]
+    choosing = [axis for axis in switch_axes(lead) if len(stages) == 1 and stride_of(accesses[-1][1], axis) != 1]
+    switches = tuple(map(lead.axes.index, choosing[-2:]))
     free = [
         axis for axis in range(lead.rank) if axis not in switches and not (store and lead.axes[axis] in store.serial)
     ]
     if not free:
         return Tile(switches=switches)
     lanes, work = script.target.lanes, sum(instructions(stage.body) for stage in stages)
-    accesses = [_addresses(script, stage) for stage in stages]
     reads = [address for addresses, _ in accesses for address in addresses]
     contiguous = [axis for axis in free if stride_of(accesses[-1][1], lead.axes[axis]) == 1 and extents[axis] > 1]
     vector = contiguous[-1] if contiguous else free[-1]
@@ -120,18 +121,3 @@ def _elementwise_tile(script: Script, stages: Sequence[Stage], extents: Sequence
             return Tile(vector, lanes, row, min(lanes, extents[row]), switches)
     simple = work < 8 and not switches and not any(has_conditions(stage.body) for stage in stages)
     return Tile(vector, lanes * (2 if simple and lead.shape[vector].value is not None else 1), switches=switches)
-
-
-def _switches(stage: Stage) -> tuple[int, ...]:
-    """The short outer axes that only choose between expressions."""
-    tested = {
-        var
-        for node in postorder([stage.body])
-        if isinstance(node, Op) and node.name == "select" and isinstance(node.args[0], NonNeg)
-        for var in node.args[0].vars
-        if len(node.args[0].vars) == 1
-    }
-    found = [
-        place for place, axis in enumerate(stage.axes[:-1]) if axis in tested and 0 < axis.extent.hi <= _LONGEST_SWITCH
-    ]
-    return tuple(place for place in found[-2:] if stage.shape[place].value is not None)

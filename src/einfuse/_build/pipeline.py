@@ -7,9 +7,11 @@ from einfuse._build.settings import Settings
 from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
+from einfuse._rewrite.align import align_reductions
 from einfuse._rewrite.inline import inline_elementwise
 from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.views import compose_views
+from einfuse._rewrite.winograd import use_winograd
 from einfuse._runtime.plan import Plan
 from einfuse._tensor.ir import Program
 
@@ -18,6 +20,9 @@ def rewrite(program: Program, settings: Settings) -> Program:
     program = compose_views(program)  # leaves every stage in normal form, which the others rely on
     program = inline_elementwise(program)
     program = separate_operands(program)
+    if (transformed := use_winograd(program, settings.target)) is not program:
+        program = inline_elementwise(transformed)
+    program = align_reductions(program)
     return privatize_windows(program)  # last, since any other pass would share the copies again
 
 

@@ -61,6 +61,8 @@ class _Cutter:
                 make_axes((k.extent for k in reduced), "k"),
             )
             mapper = self._mapper([old.axes[axis] for axis in order] + reduced, axes + reduce_axes)
+            if not axes and old is members[-1]:
+                axes = make_axes([1])  # a loop for the other stages to be computed in
             stage = Stage(f"s{len(stages)}", axes, mapper.expr(old.body), reduce_axes, old.reducer)
             stages.append(stage)
             self.inside[old] = handle(stage), order

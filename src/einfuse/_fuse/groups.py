@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from einfuse._expr.index import Axis
 from einfuse._tensor.ir import Program, Scatter, Stage, Tensor
-from einfuse._tensor.patterns import consumers_of
+from einfuse._tensor.patterns import consumers_of, switch_axes
 
 Alignment = dict[Stage, tuple[int, ...]]  # for each stage, its axis for each shared loop
 
@@ -40,7 +40,7 @@ class Partition:
         self.consumers = consumers_of(program.tensors)
         self.results = {output.tensor for output in program.outputs}
         stages = [tensor for tensor in program.tensors if isinstance(tensor, Stage)]
-        self.group_of: dict[Tensor, Group] = {stage: Group({stage: tuple(range(stage.rank))}) for stage in stages}
+        self.group_of: dict[Tensor, Group] = {stage: Group({stage: _tileable(stage)}) for stage in stages}
         # A topological order of the groups and scatters, which bounds the search for cycles.
         self._rank: dict[Node, int] = {
             self.group_of.get(tensor, tensor): place
@@ -133,6 +133,11 @@ class Partition:
             for operand in member.operands:
                 if isinstance(operand, Stage | Scatter):
                     yield self.group_of.get(operand, operand)
+
+
+def _tileable(stage: Stage) -> tuple[int, ...]:
+    unrolled = switch_axes(stage) if stage.reducer is None else []
+    return tuple(place for place, axis in enumerate(stage.axes) if axis not in unrolled)
 
 
 def paired(a: Group, b: Group, pairs: list[tuple[int, int]]) -> Alignment:

@@ -68,7 +68,7 @@ class Layouts:
         return min(moves, default=0)
 
     def by_memory(self, stage: Stage, axes: tuple[Axis, ...], ignoring: Axis | None = None) -> list[Axis]:
-        """The axes in the order that the stage's largest operand has them. Those that it lacks keep their places."""
+        """The axes in the order of the stage's largest operand. One that it lacks stays behind its neighbour."""
         reads = [read for read in stage.reads if ignoring not in read.vars]
         if not reads:
             return list(axes)
@@ -79,8 +79,11 @@ class Layouts:
             return covered, isinstance(tensor, Stage), estimate(tensor.size)
 
         main = max(reads, key=weight)
-        moving = iter(sorted((axis for axis in axes if axis in main.vars), key=lambda axis: -self.stride(main, axis)))
-        return [next(moving) if axis in main.vars else axis for axis in axes]
+        order = sorted((axis for axis in axes if axis in main.vars), key=lambda axis: -self.stride(main, axis))
+        for place, axis in enumerate(axes):
+            if axis not in main.vars:
+                order.insert(order.index(axes[place - 1]) + 1 if place else 0, axis)
+        return order
 
     def _order(self, stage: Stage) -> tuple[int, ...]:
         column = self._column(stage)

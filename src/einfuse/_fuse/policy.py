@@ -7,6 +7,7 @@ memory is still walked in order, and there are still tasks for every thread. A r
 from collections import defaultdict
 from math import prod
 
+from einfuse._expr.scalar import Read
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
 from einfuse._target.cpu import Target
@@ -15,6 +16,7 @@ from einfuse._tensor.patterns import estimate, has_conditions, instructions, poi
 
 _MOST_STAGES = 24
 _MOST_CONTRACTIONS_IN_A_TILE = 2
+_PIXELS_FOR_A_HALO = 256
 _TINY_WORK = 512  # instructions that every task can afford to repeat
 _ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
 
@@ -62,10 +64,59 @@ class _Fuser:
 
     def _try_edge(self, producer: Stage, consumer: Stage) -> None:
         a, b = self.partition.group_of[producer], self.partition.group_of[consumer]
-        if a is not b and not self._refusal(a, b):
+        if a is b:
+            return
+        if consumer in b.attached and self._can_recompute_halo(a, b):
+            self.partition.attach(a, b)
+        elif not self._refusal(a, b):
             alignment = self.partition.alignment(a, b)
             assert alignment is not None
             self.partition.join(a, b, alignment)
+
+    def _can_recompute_halo(self, a: Group, b: Group) -> bool:
+        """Whether a lone contraction can be computed tile by tile for a window that only it feeds.
+
+        The window's tasks can be cut by channel, which repeats nothing, or by rows, which repeats a few.
+        """
+        contractions = [stage for stage in a.stages if stage in self.layouts.columns]
+        one_shape = all(stage.rank == group.shared for group in (a, b) for stage in group.aligned)
+        if len(contractions) != 1 or not one_shape or any(stage in self.layouts.columns for stage in b.stages):
+            return False
+        return (
+            self._has_weights(contractions[0])
+            and len(a.stages) + len(b.stages) <= _MOST_STAGES
+            and self.partition.only_feeds(a, b)
+        )
+
+    def _pixels(self, stage: Stage) -> int:
+        return estimate(stage.size, 1) // max(estimate(stage.shape[self.layouts[stage].order[-1]]), 1)
+
+    def _against_chaining(self, a: Group, b: Group, alignment: Alignment) -> str:
+        """Contractions run best alone, so two share a kernel only if what passes between would leave the cache."""
+        sides = [[stage for stage in group.stages if stage in self.layouts.columns] for group in (a, b)]
+        for group, contractions in zip((a, b), sides, strict=True):
+            for stage in contractions:
+                if stage in group.attached and self._pixels(stage) < _PIXELS_FOR_A_HALO * self.threads:
+                    return "its rows are too few to recompute their borders"
+                if stage in group.aligned and self._loses_batch(stage, group.aligned[stage], alignment[stage]):
+                    return "its reader needs several of its batches at once"
+        if not all(sides) or any(not self._has_weights(stage) for stage in sides[0] + sides[1]):
+            return ""
+        passed = [x for stage in b.stages for x in stage.operands if self.partition.group_of.get(x) is a]
+        if max(map(_bytes, passed), default=0) < self.threads * self.target.l2_bytes // 4:
+            return "" if any(stage in a.attached for stage in sides[0]) else "it stays in cache until the next kernel"
+        return ""
+
+    def _panels(self, stage: Stage) -> list[Read]:
+        column = stage.axes[self.layouts.columns[stage]]
+        return [read for read in reduced_reads(stage) if column in read.vars]
+
+    def _has_weights(self, stage: Stage) -> bool:
+        return any(isinstance(read.source, Constant) for read in self._panels(stage))
+
+    def _loses_batch(self, stage: Stage, before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+        lost = [stage.axes[axis] for axis in before if axis not in after and axis != self.layouts.columns[stage]]
+        return not self._has_weights(stage) and any(axis in read.vars for axis in lost for read in self._panels(stage))
 
     def _refusal(self, a: Group, b: Group) -> str:
         """Why the groups should not share loops; empty if they should."""
@@ -79,6 +130,7 @@ class _Fuser:
             reason = self._against_tiles(alignment, contractions)
         else:
             reason = self._against_rows(alignment, a, b) or self._against_contractions(alignment, contractions)
+        reason = reason or self._against_chaining(a, b, alignment)
         if not reason and self.partition.would_cycle(a, b):
             return "its reader also needs it by way of another kernel"
         return reason
@@ -122,14 +174,14 @@ class _Fuser:
         weights = 0
         for stage in contractions:
             column = stage.axes[self.layouts.columns[stage]]
-            panels = [read for read in reduced_reads(stage) if column in read.vars]
+            panels = self._panels(stage)
             shared = [stage.axes[axis] for axis in alignment[stage]]
             rows = [axis for axis in shared if all(axis not in read.vars for read in panels)]
             if column in shared or not rows:
                 return "its reader needs whole columns of it"
             used = [axis for axis in stage.all_axes if axis not in shared and any(axis in r.vars for r in panels)]
             size = prod(estimate(axis.extent) for axis in used) * stage.dtype.bytes
-            if len(shared) > len(rows) or not any(isinstance(read.source, Constant) for read in panels):
+            if len(shared) > len(rows) or not self._has_weights(stage):
                 # Computed operands are batched, as in attention; there the stored product would be the greater cost.
                 weights += size // 8
             elif prod(estimate(axis.extent, 1) for axis in rows) < _ROWS_FOR_A_THREAD * self.threads:

@@ -16,13 +16,13 @@ from einfuse._expr.index import ONE, ZERO, Index, Var, as_index, ceil_div, maxim
 from einfuse._expr.scalar import Expr
 from einfuse._loops.ir import END_TASK, FIRST_TASK, Buffer, Fetch, Lane, Load, Space, Statement, Write
 from einfuse._lower import partition
-from einfuse._lower.storage import Storage, power_of_two_above, row_unit, scratch_tile
+from einfuse._lower.allocation import Allocation
+from einfuse._lower.storage import Storage, power_of_two_above
 from einfuse._lower.tiles import Window, guarded, tile_loop
 from einfuse._lower.values import Point, Row, Values
 from einfuse._lower.vectors import across_lanes
 from einfuse._schedule.nest import Block, Kind, Loop, Nest, Site
 from einfuse._schedule.regions import Span, Spans, regions_inside, whole
-from einfuse._tensor.ir import indices_of
 
 Loops = tuple[Loop, ...]
 
@@ -82,10 +82,7 @@ class NestLowering:
     def _block(self, frame: _Frame) -> list[Statement]:
         block, outer_cuts = frame.block, self._cuts_left
         self._cuts_left = 2 * partition.count_conditions(frame.body)
-        if block.stage.reducer is None:
-            statements = self._loops(frame, block.loops, lambda at: [Write(at.place(), at.values().expr(at.body))])
-        else:
-            statements = self._reduction(frame)
+        statements = self._reduction(frame) if block.stage.reducer else self._loops(frame, block.loops, _assign)
         self._cuts_left = outer_cuts
         return statements
 
@@ -248,35 +245,20 @@ class NestLowering:
         guests = self.nest.attached(site)
         if not guests:
             return statements, frame
-        regions, storages, top = regions_inside(self.nest, site, frame.spans), dict(frame.storages), frame.scratch_top
+        regions = regions_inside(self.nest, site, frame.spans)
+        tiles = Allocation(self.nest, guests, regions, self.lanes, frame.scratch_top)
+        storages, self.scratch_bytes = {**frame.storages, **tiles.storages}, maximum(self.scratch_bytes, tiles.top)
         for guest in guests:
-            spans, unit = regions[guest.name], 1
-            if guest.is_in_scratch:
-                unit = row_unit(guest, spans, self.lanes)
-                donor = self._donor(guest, guests, regions)
-                if donor is not None and storages[donor].row_unit % unit == 0:
-                    storages[guest.name] = storages[donor]
-                else:
-                    storages[guest.name], top = scratch_tile(guest, spans, self.lanes, top)
-                    self.scratch_bytes = maximum(self.scratch_bytes, top)
-            statements += self._block(_Frame(guest, guest.stage.body, spans, dict(storages), top, unit > 1))
-        return statements, replace(frame, storages=storages, scratch_top=top)
+            spans, spills = regions[guest.name], guest.name in tiles.spilling
+            statements += self._block(_Frame(guest, guest.stage.body, spans, storages, tiles.top, spills))
+        return statements, replace(frame, storages=storages, scratch_top=tiles.top)
 
-    def _donor(self, block: Block, guests: list[Block], regions: Mapping[str, Spans]) -> str | None:
-        """A tile that `block` may overwrite, since it reads it element for element and is the last to read it."""
-        stage, earlier = block.stage, guests[: guests.index(block)]
-        for other in earlier if stage.reducer is None else ():
-            alike = other.stage.dtype is stage.dtype and regions[other.name][: other.stage.rank] == regions[block.name]
-            reads = {read.indices for read in stage.reads if read.source.name == other.name}
-            if other.is_in_scratch and alike and reads == {indices_of(stage.axes)}:
-                finished = {guest.name for guest in earlier}
-                if all(
-                    reader is block
-                    or finished & {reader.name, *(site.stage for site in self.nest.sites_around(reader))}
-                    for reader in self.nest.readers(other.name)
-                ):
-                    return other.name
-        return None
+
+def _assign(frame: _Frame) -> list[Statement]:
+    """Nothing needs to be stored where the value already is."""
+    place, value = frame.place(), frame.values().expr(frame.body)
+    in_place = isinstance(value, Load) and value.buffer is place.buffer and value.indices == place.indices
+    return [] if in_place else [Write(place, value)]
 
 
 def _identity(block: Block) -> Expr:

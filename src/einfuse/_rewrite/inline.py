@@ -7,7 +7,7 @@ kept when a reduction would read each element many times, or when it is what a c
 from collections import defaultdict
 from dataclasses import dataclass
 
-from einfuse._expr.index import FloorDiv, Index
+from einfuse._expr.index import Axis, FloorDiv, Index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Read, When, postorder, reads_in
 from einfuse._rewrite.rewriter import Form, Rewriter
@@ -20,6 +20,7 @@ from einfuse._tensor.patterns import (
     instructions,
     points,
     sliding_axes,
+    switch_axes,
 )
 
 _CHEAP = 3  # instructions that cost less than a store and a load
@@ -98,7 +99,8 @@ def _chains(program: Program) -> dict[Tensor, _Chain]:
     chains: dict[Tensor, _Chain] = {}
     for stage in program.tensors:
         if isinstance(stage, Stage) and stage.reducer is None:
-            cost, streams, finishes = instructions(stage.body), 0, False
+            cost, streams = instructions(stage.body), 0
+            finishes = bool(switch_axes(stage))  # it is cheap only while its own axes are unrolled
             for operand in stage.operands:
                 private, alike = len(consumers[operand]) == 1, operand.size is stage.size
                 if private and operand in chains:
@@ -116,7 +118,8 @@ def _should_inline(stage: Tensor, chain: _Chain, uses: list[_Use]) -> bool:
         return False
     if len(uses) == 1 and not _repeats(stage, use := uses[0]):
         plain = isinstance(use.host, Stage) and use.host.reducer is None and use.host.size is stage.size
-        return not chain.finishes_reduction or (plain and not use.guarded)
+        direct = not use.guarded and all(isinstance(index.atom, Axis) for index in use.indices)
+        return not chain.finishes_reduction or (plain and direct)
     if chain.finishes_reduction:
         return False
     if not any(_repeats(stage, use) for use in uses) and _covers_once(stage, uses):

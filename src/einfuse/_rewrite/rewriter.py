@@ -7,7 +7,10 @@ Stages are made by `define`, which keeps them in normal form: no unit axes, no a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from einfuse._base.errors import InputError
+from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod, Var, is_within, product
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Read, Source, postorder, reads_in
@@ -81,6 +84,7 @@ class Rewriter:
         """An expression, over the stage's own axes, that reads its normal form."""
         position = dict(zip(stage.axes, indices_of(stage.axes), strict=True))
         body, reduce_axes = stage.body, list(stage.reduce_axes)
+        shrink = shrink and bool(body.args or reduce_axes)  # a view is only defined when something needs it whole
         units: dict[Var, Index] = {axis: ZERO for axis in stage.all_axes if axis.extent is ONE}
         if not body.vars.isdisjoint(units):
             body = Mapper(units, read_tensor).expr(body)
@@ -115,11 +119,13 @@ class Rewriter:
 
     def _read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
         assert isinstance(source, Tensor)
+        if isinstance(source, Constant) and source not in self.forms:
+            self.forms[source] = _progression(source) or _whole(source)
         return self.forms[source].at(indices) if source in self.forms else source[indices]
 
     def _scatter(self, scatter: Scatter) -> Scatter:
         mapper, base = Mapper({}, self._read), scatter.base
-        if base in self.forms:
+        if isinstance(base, Stage | Scatter):
             form = self.forms[base]
             base = Stage(base.name, form.axes, form.value, origins=form.origins)
             if isinstance(form.value, Read) and form.value.indices == indices_of(form.axes):
@@ -147,6 +153,21 @@ class Rewriter:
 def _whole(tensor: Tensor) -> Form:
     axes = make_axes(tensor.shape)
     return Form(axes, tensor[indices_of(axes)])
+
+
+def _progression(constant: Constant) -> Form | None:
+    """`[3, 5, 7, 9]` -> `3 + 2 * i`, so that gathering by such a table is a plain strided read."""
+    array, axes = constant.array, make_axes(constant.shape)
+    if not constant.dtype.is_signed or not 1 < array.size <= _SMALL_CONSTANT:
+        return None
+    first = int(array.flat[0])
+    steps = [int(array.take(min(1, n - 1), axis).flat[0]) - first for axis, n in enumerate(array.shape)]
+    if max(map(abs, [first, *steps])) > 1 << 31:
+        return None
+    if not np.array_equal(array, first + np.tensordot(steps, np.indices(array.shape), 1)):
+        return None
+    index = sum((axis.index * step for axis, step in zip(axes, steps, strict=True)), ZERO) + first
+    return Form(axes, build.cast(build.index_value(index), constant.dtype))
 
 
 def _can_ignore(axis: Axis, body: Expr) -> bool:

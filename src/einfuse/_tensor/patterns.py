@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 from einfuse._expr.build import cost_of
 from einfuse._expr.index import Axis, Index, Size, product
-from einfuse._expr.scalar import Expr, Read, When, postorder
+from einfuse._expr.scalar import Expr, NonNeg, Op, Read, When, postorder
 from einfuse._tensor.ir import Stage, Tensor
 
 TYPICAL_SIZE = 64
+_LONGEST_SWITCH = 8
+_CHEAP_CHOICE = 16  # instructions for which computing every side costs little
 
 
 def estimate(index: Index, size: int = TYPICAL_SIZE) -> int:
@@ -31,6 +33,20 @@ def instructions(body: Expr) -> int:
 
 def has_conditions(body: Expr) -> bool:
     return any(isinstance(node, When) for node in postorder([body]))
+
+
+def switch_axes(stage: Stage) -> list[Axis]:
+    """The short output axes that choose between costly expressions, and so are best unrolled."""
+    tested = {
+        var
+        for node in postorder([stage.body])
+        if isinstance(node, Op) and node.name == "select" and isinstance(node.args[0], NonNeg)
+        for var in node.args[0].vars
+        if len(node.args[0].vars) == 1
+    }
+    if instructions(stage.body) <= _CHEAP_CHOICE:
+        return []
+    return [axis for axis in stage.axes if axis in tested and 0 < (axis.extent.value or 0) <= _LONGEST_SWITCH]
 
 
 def reduced_reads(stage: Stage) -> list[Read]:
