@@ -13,6 +13,8 @@ import xxhash
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._build.cache import file_digest
+from einfuse._frontends.python.replay import replay
+from einfuse._frontends.python.tensor import Tensor
 from einfuse._tensor.ir import Program
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ def open_source(source: object) -> Source:
         return _einstein(source)
     if isinstance(source, str | os.PathLike):
         return _file(Path(source))
+    if isinstance(source, Tensor | Mapping | list | tuple):
+        return Source(None, lambda shapes, _: replay(source, shapes))
     import onnx
 
     if isinstance(source, onnx.ModelProto):

@@ -1,0 +1,6 @@
+"""`python -m einfuse`."""
+
+from einfuse._cli.main import main
+
+if __name__ == "__main__":
+    main()

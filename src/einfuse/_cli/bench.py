@@ -1,0 +1,48 @@
+"""`einfuse bench`. A machine's speed drifts, so the model and the yardsticks take turns."""
+
+import functools
+import statistics
+import time
+
+from einfuse._cli.subject import Report, Subject
+from einfuse._cli.terminal import amount, counted, duration
+from einfuse._runtime.peaks import fma_probe
+
+TURNS = 7
+
+
+def time_runs(subject: Subject, seconds: float) -> list[float]:
+    """The time of each of as many runs as fit, and at least one."""
+    run = functools.partial(subject.module, *subject.arrays)
+    times, deadline = list[float](), time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def measure(subject: Subject, seconds: float) -> Report:
+    probe, times, peaks = fma_probe(subject.settings.threads), list[float](), []
+    for _ in range(TURNS):
+        subject.executable.run(subject.arrays)  # wakes the pool and refills the caches
+        times += time_runs(subject, seconds / TURNS)
+        peaks.append(probe.rate(0.02))
+    median, peak = statistics.median(times), statistics.median(peaks)
+    flops = sum(subject.value(call.flops) for call in subject.launched.values())
+    return {
+        "seconds": median,
+        "fastest_seconds": min(times),
+        "slowest_seconds": max(times),
+        "runs": len(times),
+        "flops": flops,
+        "fma_peak": peak,
+        "share_of_fma_peak": flops / median / peak,
+    }
+
+
+def show(report: Report) -> None:
+    median, fastest, slowest = (duration(report[key]) for key in ("seconds", "fastest_seconds", "slowest_seconds"))
+    print(f"\nMedian {median} of {counted(report['runs'], 'run')}; fastest {fastest}, slowest {slowest}.")
+    rate, peak = amount(report["flops"] / report["seconds"], "FLOP/s"), amount(report["fma_peak"], "FLOP/s")
+    print(f"{amount(report['flops'], 'FLOP')} at {rate}: {report['share_of_fma_peak']:.0%} of the FMA peak, {peak}.")

@@ -1,0 +1,132 @@
+"""`einfuse explain`."""
+
+import enum
+import textwrap
+from collections.abc import Collection, Iterator
+from typing import assert_never
+
+from einfuse._api.module import Kernel
+from einfuse._api.sources import open_source
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import InputError, NeedsValues
+from einfuse._base.machine_code import assembly
+from einfuse._cli.subject import Report, Subject
+from einfuse._cli.terminal import amount, counted, plain, plain_lines
+from einfuse._runtime.plan import Call
+from einfuse._tensor.ir import Program, Stage
+
+
+class Form(enum.StrEnum):
+    """The forms that a program passes through."""
+
+    IMPORTED = "imported"
+    REWRITTEN = "rewritten"
+    LOOPS = "loops"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
+    calls = dict(enumerate(subject.launched.values()))
+    if only is not None:
+        if only not in calls:
+            raise InputError(f"there is no kernel {only}; a run has {counted(len(calls), 'kernel')}, numbered from 0")
+        calls = {only: calls[only]}
+    kernels = [_kernel(subject, place, call) for place, call in calls.items()]
+    match form:
+        case None:
+            return {"kernels": kernels}
+        case Form.IMPORTED | Form.REWRITTEN:
+            program = _program(subject, form)
+            text = repr(program) if only is None else _part(program, calls[only].origins)
+            return {"kernels": kernels, "program": text}
+        case Form.LOOPS:
+            texts = _loops(subject)
+        case Form.LLVM | Form.ASM:
+            plan = subject.executable.plan
+            texts = {call.code: Kernel(call, plan.codes[call.code]).source for call in calls.values()}
+            if form is Form.ASM:
+                texts = {code: assembly(text, plan.target.triple, plan.target.cpu) for code, text in texts.items()}
+        case _:
+            assert_never(form)
+    return {"kernels": [kernel | {"ir": texts[kernel["code"]]} for kernel in kernels]}
+
+
+def _kernel(subject: Subject, place: int, call: Call) -> Report:
+    code = subject.executable.plan.codes[call.code]
+    return {
+        "kernel": place,
+        "code": call.code,
+        "phase": call.phase,
+        "tasks": subject.value(call.tasks),
+        "flops": subject.value(call.flops),
+        "bytes": subject.value(call.traffic),
+        "nodes": call.origins,
+        "boundary": call.boundary,
+        "stages": code.stages,
+        "schedule": code.schedule,
+    }
+
+
+def _program(subject: Subject, form: Form) -> Program:
+    """The cache keeps no early forms, so the passes run again."""
+    from einfuse._build.pipeline import rewrite
+
+    source, shapes, values = open_source(subject.source), subject.shapes, dict[str, Array]()
+    while True:
+        try:
+            program = source.load(shapes, values)
+        except NeedsValues as need:
+            feeds = {
+                feed.name: array for feed, array in zip(subject.executable.plan.feeds, subject.arrays, strict=True)
+            }
+            shapes = {name: array.shape for name, array in feeds.items()}
+            values |= {name: feeds[name] for name in need.names}
+        else:
+            return program if form is Form.IMPORTED else rewrite(program, subject.settings)
+
+
+def _part(program: Program, origins: Collection[str]) -> str:
+    """The tensors that came from these source nodes."""
+    return "\n".join(
+        repr(tensor)
+        for tensor in program.tensors
+        if any(origin in origins for origin in (tensor.origins if isinstance(tensor, Stage) else [tensor.name]))
+    )
+
+
+def _loops(subject: Subject) -> dict[int, str]:
+    """By the number of its code, the loop IR of each launch."""
+    from einfuse._build.kernels import compile_kernels
+    from einfuse._build.pipeline import fuse
+
+    _, instances = fuse(_program(subject, Form.REWRITTEN), subject.settings)
+    compiled, _ = compile_kernels(list(dict.fromkeys(instance.kernel for instance in instances)), subject.settings)
+    return {
+        code: repr(launch.function)
+        for variants in compiled.values()
+        for variant in variants
+        for code, launch in zip(variant.codes, variant.launches, strict=True)
+    }
+
+
+def text_of(report: Report) -> str:
+    if "program" in report:
+        return plain_lines(report["program"])
+    return "\n".join(_lines(report)).rstrip()
+
+
+def _lines(report: Report) -> Iterator[str]:
+    first_use: dict[int, int] = {}
+    for kernel in report["kernels"]:
+        costs = f"{counted(kernel['tasks'], 'task')}, {amount(kernel['flops'], 'FLOP')}, {amount(kernel['bytes'], 'B')}"
+        yield f"kernel {kernel['kernel']} (phase {kernel['phase']}): {costs}"
+        yield f"  nodes: {plain(', '.join(kernel['nodes']))}"
+        yield f"  ends because: {plain(kernel['boundary'])}"
+        if (first := first_use.setdefault(kernel["code"], kernel["kernel"])) != kernel["kernel"]:
+            yield f"  same code as kernel {first}"
+        else:
+            for part in ("ir",) if "ir" in kernel else ("stages", "schedule"):
+                yield f"  {part}:"
+                yield textwrap.indent(plain_lines(kernel[part].rstrip()), "    ")
+        yield ""

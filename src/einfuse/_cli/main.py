@@ -1,0 +1,113 @@
+"""The commands and their options."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from einfuse._base.errors import Error
+from einfuse._cli import bench, explain, profile, run
+from einfuse._cli.subject import prepare, print_preamble
+from einfuse._cli.terminal import plain_lines
+
+app = typer.Typer(
+    help="Compile tensor expressions and ONNX models to native code, and run them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[
+    str, typer.Argument(help="An .onnx file, einstein_v2 text or a file of it, or hf:OWNER/REPO/path/in/repo.onnx.")
+]
+Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="The inputs by name; else seeded random ones.")]
+Shapes = Annotated[list[str] | None, typer.Option(metavar="NAME=1x3x224x224", help="Pin an input's shape; may repeat.")]
+Target = Annotated[str, typer.Option(help="cpu for this host, or cpu:<LLVM cpu name>.")]
+Threads = Annotated[int | None, typer.Option(help="By default, all the cores that this process may use.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+@app.command("run")
+def run_command(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option(metavar="Y.npz", help="Save the outputs here.")] = None,
+    shape: Shapes = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model, and print a summary of its outputs and its time."""
+    subject = prepare(model, inputs, shape or [], target, threads)
+    report = subject.report() | run.measure(subject, output)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_preamble(report)
+        run.show(report)
+
+
+@app.command("bench")
+def bench_command(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option(help="Also save the report here, as JSON.")] = None,
+    shape: Shapes = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time it for.")] = 2,
+    by_kernel: Annotated[bool, typer.Option("--profile", help="Time each kernel, and the barriers.")] = False,
+    top: Annotated[int, typer.Option(min=1, help="How many of the slowest kernels the profile lists.")] = 20,
+    as_json: Json = False,
+) -> None:
+    """Time a model against the peak of this machine."""
+    subject = prepare(model, inputs, shape or [], target, threads)
+    report = subject.report() | bench.measure(subject, seconds)
+    if by_kernel:
+        report |= profile.measure(subject, seconds)
+    if output:
+        output.write_text(json.dumps(report, indent=2) + "\n")
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_preamble(report)
+        bench.show(report)
+        if by_kernel:
+            profile.show(report, top)
+
+
+@app.command("explain")
+def explain_command(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option(help="Save the explanation here instead of printing it.")] = None,
+    shape: Shapes = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    kernel: Annotated[int | None, typer.Option(help="Only the kernel of this number.")] = None,
+    ir: Annotated[explain.Form | None, typer.Option(help="Print this form of the program.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print each kernel: its source nodes, why it ends there, its schedule and its costs."""
+    subject = prepare(model, inputs, shape or [], target, threads)
+    report = subject.report() | explain.describe(subject, kernel, ir)
+    text = json.dumps(report, indent=2) if as_json else explain.text_of(report)
+    if output:
+        output.write_text(text + "\n", "utf-8")
+        return
+    if not as_json:
+        print_preamble(report)
+        print()
+    print(text)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="einfuse")
+    except (Error, OSError) as error:
+        print(f"einfuse: {plain_lines(str(error))}", file=sys.stderr)
+        sys.exit(1)

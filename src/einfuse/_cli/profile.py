@@ -1,0 +1,106 @@
+"""`einfuse bench --profile`: where the time of a run goes.
+
+A kernel's time is what the threads spend in it, over their number. What is left of a phase is lost at its barrier, and
+is charged to the phase's kernels in proportion to their times. So times and losses add up to the run.
+"""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from einfuse._cli.bench import TURNS
+from einfuse._cli.subject import Report, Subject
+from einfuse._cli.terminal import amount, counted, duration, print_table
+from einfuse._runtime import peaks
+
+_TRAFFIC_SIZES = [1 << bits for bits in range(14, 29, 2)]
+_PROBE_SECONDS = 0.005
+_NODES_SHOWN = 48  # characters
+
+
+def measure(subject: Subject, seconds: float) -> Report:
+    threads, calls = subject.settings.threads, subject.launched
+    phases = {number: call.phase for number, call in calls.items()}
+    sizes = {number: _size_class(subject.value(call.traffic)) for number, call in calls.items()}
+    fma = peaks.fma_probe(threads)
+    memory = {size: (peaks.copy_probe(size, threads), peaks.read_probe(size, threads)) for size in set(sizes.values())}
+    runs, fma_rates, memory_rates = [], [], defaultdict(list)
+    for _ in range(TURNS):
+        subject.executable.run(subject.arrays)
+        deadline = time.perf_counter() + seconds / TURNS
+        while True:
+            timings: list[tuple[int, int, int]] = []
+            subject.executable.run(subject.arrays, timings)
+            runs.append(account(timings, phases, threads))
+            if time.perf_counter() > deadline:
+                break
+        fma_rates.append(fma.rate(_PROBE_SECONDS))
+        for size, probes in memory.items():
+            memory_rates[size].append(max(probe.rate(_PROBE_SECONDS) for probe in probes))
+    bandwidths = {size: statistics.median(rates) for size, rates in sorted(memory_rates.items())}
+    peak, kernels = statistics.median(fma_rates), []
+    for place, (number, call) in enumerate(calls.items()):
+        busy, lost = (np.median([run[number] for run in runs], axis=0) / 1e9).tolist()
+        flops, traffic, spent = subject.value(call.flops), subject.value(call.traffic), max(busy, 1e-9)
+        kernels.append(
+            {
+                "kernel": place,
+                "nodes": call.origins,
+                "seconds": busy,
+                "barrier_seconds": lost,
+                "flops": flops,
+                "bytes": traffic,
+                "share_of_fma_peak": flops / spent / peak,
+                "share_of_bandwidth": traffic / spent / bandwidths[sizes[number]],
+            }
+        )
+    return {"kernels": kernels, "bandwidth_by_size": bandwidths}
+
+
+def _size_class(traffic: int) -> int:
+    """Bandwidth depends on which cache the bytes fit in, so a kernel is held against a loop over about as many."""
+    return next((size for size in _TRAFFIC_SIZES if traffic <= 2 * size), _TRAFFIC_SIZES[-1])
+
+
+def account(
+    timings: Sequence[tuple[int, int, int]], phases: Mapping[int, int], threads: int
+) -> dict[int, tuple[float, float]]:
+    """For each call, its time and its loss, from the call, start and end of each chunk."""
+    busy: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    ends: dict[int, int] = {}
+    for call, start, end in timings:
+        busy[phases[call]][call] += (end - start) / threads
+        ends[phases[call]] = max(end, ends.get(phases[call], end))
+    found: dict[int, tuple[float, float]] = {}
+    previous = min((start for _, start, _ in timings), default=0)
+    for phase, end in sorted(ends.items()):
+        total = sum(busy[phase].values())
+        lost, previous = end - previous - total, end
+        found |= {call: (spent, lost * spent / total if total else 0) for call, spent in busy[phase].items()}
+    return found
+
+
+def show(report: Report, top: int) -> None:
+    kernels = sorted(report["kernels"], key=lambda kernel: -kernel["seconds"] - kernel["barrier_seconds"])
+    busy, lost = (sum(kernel[key] for kernel in kernels) for key in ("seconds", "barrier_seconds"))
+    rows = [
+        [
+            str(kernel["kernel"]),
+            duration(kernel["seconds"]),
+            duration(kernel["barrier_seconds"]),
+            f"{kernel['share_of_fma_peak']:.0%}",
+            f"{kernel['share_of_bandwidth']:.0%}",
+            nodes if len(nodes := ", ".join(kernel["nodes"])) <= _NODES_SHOWN else nodes[: _NODES_SHOWN - 3] + "...",
+        ]
+        for kernel in kernels[:top]
+    ]
+    print()
+    print_table([">kernel", ">time", ">at barrier", ">FMA peak", ">bandwidth", "nodes"], rows)
+    if rest := kernels[top:]:
+        print(f"and {counted(len(rest), 'more kernel')}, in {duration(sum(kernel['seconds'] for kernel in rest))}")
+    print(f"\n{duration(busy)} in kernels, {duration(lost)} lost at barriers.")
+    rates = [f"{amount(rate, 'B/s')} over {amount(size, 'B')}" for size, rate in report["bandwidth_by_size"].items()]
+    print(f"Bandwidth: {', '.join(rates) or 'not measured'}.")

@@ -1,0 +1,94 @@
+"""The model that a command works on: compiled, and with its inputs."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from einfuse._api.compile import compile_module, settings_for
+from einfuse._api.module import Module
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import InputError
+from einfuse._build.settings import Settings
+from einfuse._cli import hub
+from einfuse._cli.feeds import parse_shapes, pick_sizes, random_feeds, read_arrays
+from einfuse._cli.terminal import compile_progress, counted, duration, plain
+from einfuse._expr.index import Index
+from einfuse._runtime.executable import Executable
+from einfuse._runtime.plan import Call
+from einfuse._runtime.sizing import Sized
+
+Report = dict[str, Any]  # what --json prints
+
+
+@dataclass
+class Subject:
+    """`arrays` are the feeds as `executable` takes them."""
+
+    source: str | Path
+    shapes: dict[str, tuple[int, ...]]
+    settings: Settings
+    module: Module
+    executable: Executable
+    arrays: list[Array]
+    is_random: bool
+    compile_seconds: float
+
+    @cached_property
+    def sized(self) -> Sized:
+        return self.executable.sized([array.shape for array in self.arrays])
+
+    @cached_property
+    def launched(self) -> dict[int, Call]:
+        """The calls of a run on these feeds, in order, by their places in the plan."""
+        works = sorted(self.sized.works, key=lambda work: work.phase)
+        return {work.call: self.executable.plan.calls[work.call] for work in works}
+
+    def value(self, index: Index) -> int:
+        return index.evaluate(self.sized.sizes.__getitem__)
+
+    def report(self) -> Report:
+        feeds = zip(self.executable.plan.feeds, self.arrays, strict=True)
+        return {
+            "threads": self.settings.threads,
+            "compile_seconds": self.compile_seconds,
+            "random_inputs": self.is_random,
+            "inputs": {feed.name: {"dtype": str(array.dtype), "shape": array.shape} for feed, array in feeds},
+            "sizes": {size.name: value for size, value in self.sized.sizes.items()},
+            "kernel_count": len(self.launched),
+            "workspace_bytes": self.sized.arena_bytes,
+        }
+
+
+def prepare(model: str, inputs: Path | None, shape_options: Sequence[str], target: str, threads: int | None) -> Subject:
+    shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
+    settings = settings_for(target, threads)
+    source = hub.download(model) if model.startswith(hub.PREFIX) else model
+    with compile_progress() as progress:
+        start = time.perf_counter()
+        module = compile_module(source, shapes, replace(settings, progress=progress))
+        seconds = time.perf_counter() - start
+        if feeds is None:
+            if module._executable is None:
+                raise InputError("the values of this model's inputs decide its shapes; give them with --inputs")
+            feeds = random_feeds(module._feeds, pick_sizes(module._executable.plan))
+        if missing := [f"{feed.name!r} ({feed})" for feed in module._feeds if feed.name not in feeds]:
+            raise InputError(f"{inputs} lacks the input {', '.join(missing)}; it holds {list(feeds)}")
+        arrays = module._arrays([feeds[feed.name] for feed in module._feeds])
+        start = time.perf_counter()
+        executable = module._choose(arrays)  # compiles now, if the values decide the shapes
+        seconds += time.perf_counter() - start
+    return Subject(source, shapes, settings, module, executable, arrays, inputs is None, seconds)
+
+
+def print_preamble(report: Report) -> None:
+    kernels, threads = counted(report["kernel_count"], "kernel"), counted(report["threads"], "thread")
+    print(f"Ready in {duration(report['compile_seconds'])}: {kernels} for {threads}.")
+    inputs = [f"{name} {feed['dtype']}{list(feed['shape'])}" for name, feed in report["inputs"].items()]
+    print(plain(f"{'Random inputs' if report['random_inputs'] else 'Inputs'}: {', '.join(inputs) or 'none'}"))
+    if sizes := ", ".join(f"{name}={value}" for name, value in report["sizes"].items()):
+        print(
+            plain(f"Picked the sizes {sizes}; --shape pins others." if report["random_inputs"] else f"Sizes: {sizes}")
+        )
