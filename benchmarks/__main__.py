@@ -1,0 +1,126 @@
+"""The commands and their options."""
+
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks import fusion, matmul, models, scaling, startup, symbolic
+from benchmarks.fusion_cases import CASES
+from benchmarks.report import Report, processor
+from einfuse._target.host import usable_cores
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Folder = Annotated[Path, typer.Argument(exists=True, file_okay=False, help="Where write-models put the models.")]
+Names = Annotated[list[str] | None, typer.Argument(help="Only these; by default, the whole set.")]
+Threads = Annotated[int, typer.Option(min=1, help="For every engine and yardstick.")]
+Turns = Annotated[int, typer.Option(min=1, help="How many turns each contestant takes.")]
+Json = Annotated[Path | None, typer.Option(help="Save the figures here.")]
+CORES, TURNS = usable_cores(), 21
+
+
+def _known(names: list[str], known: Collection[str]) -> list[str]:
+    if unknown := [name for name in names if name not in known]:
+        raise typer.BadParameter(f"there is no {', '.join(unknown)}; choose from: {', '.join(known)}")
+    return names
+
+
+def _paths(folder: Path, names: list[str] | None) -> list[Path]:
+    present = sorted(path.stem for path in folder.glob("*.onnx") if path.with_suffix(".npz").exists())
+    if not names:
+        names = [name for name in models.NAMES if name in present]
+        if not names:
+            raise typer.BadParameter(f"{folder} holds none of the models; run write-models first")
+        if absent := [name for name in models.NAMES if name not in present]:
+            print(f"Left out, since {folder} lacks them: {', '.join(absent)}", file=sys.stderr)
+    return [folder / f"{name}.onnx" for name in _known(names, present)]
+
+
+@app.command("write-models")
+def write_models_command(folder: Path, names: Names = None) -> None:
+    """Write NAME.onnx and its inputs, NAME.npz, for each model. Needs the extra `models`."""
+    from benchmarks import write_models
+
+    write_models.write_all(folder, _known(names or list(write_models.MODELS), write_models.MODELS))
+
+
+@app.command("models")
+def models_command(
+    folder: Folder,
+    names: Names = None,
+    threads: Threads = CORES,
+    turns: Turns = TURNS,
+    json: Json = None,
+    chart: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the race here.")] = None,
+) -> None:
+    """Race whole models against ONNX Runtime and OpenVINO."""
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        rows = models.run(report, paths, threads, turns)
+        if chart:
+            from benchmarks.chart import draw
+
+            draw(rows, f"float32, {threads} thread{'s' * (threads > 1)}, {processor()}", chart)
+
+
+@app.command("startup")
+def startup_command(
+    folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = 3, json: Json = None
+) -> None:
+    """Time cold compiles, cached starts and the call of a tiny kernel, and measure peak memory."""
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        startup.run(report, paths, threads, turns)
+
+
+@app.command("matmul")
+def matmul_command(shapes: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None) -> None:
+    """Race matrix products, given as MxKxN, against the FMA peak."""
+    if not all(re.fullmatch(r"[1-9]\d*x[1-9]\d*x[1-9]\d*", shape) for shape in shapes or []):
+        raise typer.BadParameter("a shape has the form 128x384x384")
+    with Report(threads, json) as report:
+        matmul.run(report, shapes or matmul.SHAPES, threads, turns)
+
+
+@app.command("fusion")
+def fusion_command(names: Names = None, threads: Threads = CORES, turns: Turns = 11, json: Json = None) -> None:
+    """Race the fusion cases against the peers and a plain copy."""
+    names = _known(names or list(CASES), CASES)
+    with Report(threads, json) as report:
+        fusion.run(report, names, threads, turns)
+
+
+@app.command("symbolic")
+def symbolic_command(
+    folder: Folder,
+    length: Annotated[list[int] | None, typer.Option(min=1, max=512, help="A length to race at; may repeat.")] = None,
+    threads: Threads = CORES,
+    turns: Turns = TURNS,
+    json: Json = None,
+) -> None:
+    """Check minilm, compiled once, at many sizes, and race it against compiles with pinned shapes."""
+    (path,) = _paths(folder, ["minilm"])
+    with Report(threads, json) as report:
+        symbolic.run(report, path, length or symbolic.LENGTHS, threads, turns)
+
+
+@app.command("scaling")
+def scaling_command(
+    folder: Folder,
+    names: Names = None,
+    nodes: Annotated[list[int] | None, typer.Option(min=1, help="A size of graph to compile; may repeat.")] = None,
+    threads: Threads = CORES,
+    json: Json = None,
+) -> None:
+    """Time the compile of large graphs, compare arenas with live memory, and simulate 16 and 64 threads."""
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        scaling.run(report, paths, nodes or scaling.NODES, threads)
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")
