@@ -317,7 +317,7 @@ class Index:
         """Replace variables, all at once. For an index that holds lookups, use `Mapper.index`."""
 
         def replace(atom: Atom) -> Index:
-            if isinstance(atom, Binary):
+            if isinstance(atom, Binary) and not atom.vars.isdisjoint(values):
                 return atom.build(atom.a.substitute(values), atom.b.substitute(values))
             return values.get(atom, atom.index) if isinstance(atom, Var) else atom.index
 

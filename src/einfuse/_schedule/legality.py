@@ -14,10 +14,14 @@ LONGEST_VECTOR_LOOP = 128
 def verify(nest: Nest) -> None:
     """Raise a `ScheduleError` with the reason, unless the nest computes what its stages define."""
     order = {block.name: place for place, block in enumerate(nest.blocks)}
+    in_memory = {param.name for param in nest.params} | {x.name for x in nest.blocks if not x.is_in_scratch}
     for block in nest.blocks:
         verify_loops(block)
         if block.site is not None:
             _verify_site(nest, block, block.site, order)
+        for hint in block.hints:
+            if hint.tensor not in in_memory:
+                raise ScheduleError(f"{block.name} cannot prefetch {hint.tensor}, which is not in memory")
     for block in nest.blocks:
         root = nest.root_of(block)
         for reader in nest.readers(block.name):

@@ -90,7 +90,10 @@ def _span_of(index: Index, spans: Mapping[Axis, Span], extent: Index) -> Span:
     interval = _interval(index, spans)
     if interval is None:
         return Span.exactly(ZERO, extent)
-    return _clipped(*interval, extent, inside=is_nonneg(index) and is_nonneg(extent - 1 - index) and _once(index))
+    # What is proved of the subscript says nothing of the ends of an empty span.
+    occupied = all(is_nonneg(spans[var].extent - 1) for var in index.vars if isinstance(var, Axis))
+    inside = occupied and is_nonneg(index) and is_nonneg(extent - 1 - index) and _once(index)
+    return _clipped(*interval, extent, inside)
 
 
 def _once(index: Index) -> bool:
@@ -107,6 +110,7 @@ def _clipped(first: Index, last: Index, extent: Index, inside: bool) -> Span:
     if not inside:
         first = maximum(first, 0)
         length = maximum(minimum(last, extent - 1) - first + 1, 0)
+        first = minimum(first, extent)  # even an empty span must lie within the spans of outer loops
     elif not is_nonneg(length):
         length = maximum(length, 0)
     return Span.exactly(first, length) if length.value is not None else Span(first, length, capacity)

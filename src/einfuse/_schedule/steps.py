@@ -148,11 +148,15 @@ class Pack:
         stage = block.stage
         if self.name in nest.by_name or not 0 <= self.read < len(stage.reads):
             raise ScheduleError(f"{self.name} is taken, or {self.stage} has no read number {self.read}")
+        if not set(self.order) <= set(range(len(stage.all_axes))):
+            raise ScheduleError(f"the order of a pack must list axes of {self.stage}, which has {len(stage.all_axes)}")
         read, axes = stage.reads[self.read], [stage.all_axes[place] for place in self.order]
         if len(set(axes)) != len(axes) or {var for var in read.vars if isinstance(var, Axis)} - set(axes):
             raise ScheduleError(f"the order of a pack must name each axis that {read} uses, once")
         if any(isinstance(node, When) and read in postorder(node.args[1:]) for node in postorder([stage.body])):
             raise ScheduleError(f"{read} is guarded by a condition, so it cannot be copied whole")
+        if block.store is not None and block.store.param in read.sources:
+            raise ScheduleError(f"{self.stage} stores to what {read} reads, so a copy would go stale")
         if self.panel is not None and not (self.panel > 0 and 0 <= self.batch < len(axes)):
             raise ScheduleError("a panel needs a positive width, and an axis to cut")
         extents, subscripts = [axis.extent for axis in axes], list(indices_of(axes))
