@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from einfuse._base.dtypes import DType
+from einfuse._codegen import halves
 from einfuse._codegen.memory import Access, Memory, offset_pointer
 from einfuse._codegen.operators import emit_operator
 from einfuse._codegen.text import Text, Value, constant, constant_vector, element_type, type_name
@@ -75,6 +76,7 @@ class _Emitter:
     def __init__(self, function: ir.Function, target: Target) -> None:
         self.text = Text()
         self.memory = Memory(self.text, target.has_cheap_masks)
+        self.converts_halves = not target.is_x86 or "f16c" in target.features
         self.vars: dict[Var, Value] = {ir.FIRST_TASK: Value("%first", "i64"), ir.END_TASK: Value("%end", "i64")}
         self.bases: dict[ir.Buffer, Value] = {}
         self.mutable = _written(function.body)
@@ -151,6 +153,8 @@ class _Emitter:
     def _node(self, node: Expr, args: list[Value]) -> Value:
         text = self.text
         match node:
+            case Op(name="cast") if not self.converts_halves and DType.FLOAT16 in (node.dtype, node.args[0].dtype):
+                return halves.cast(text, args[0], node.args[0].dtype, node.dtype)
             case Op():
                 return text.intrinsic("fmuladd", *args) if _fusable_product(node) else emit_operator(text, node, args)
             case ir.Load():

@@ -23,11 +23,11 @@ def emit_operator(text: Text, node: Op, args: list[Value]) -> Value:
         case "bitcast":
             return text.convert("bitcast", args[0], element_type(node.dtype))
         case "cast":
-            return _cast(text, args[0], dtype, node.dtype)
+            return emit_cast(text, args[0], dtype, node.dtype)
     return _float(text, node, args) if dtype.is_float else _integer(text, node.name, args, dtype)
 
 
-def _cast(text: Text, value: Value, source: DType, target: DType) -> Value:
+def emit_cast(text: Text, value: Value, source: DType, target: DType) -> Value:
     element = element_type(target)
     if target is DType.BOOL:
         return text.binary("fcmp une" if source.is_float else "icmp ne", value, constant(0, value.element))
@@ -37,7 +37,7 @@ def _cast(text: Text, value: Value, source: DType, target: DType) -> Value:
         # Narrow targets wrap, as they do in C and NumPy on common machines.
         wide = DType.INT32 if target.bits < 32 else DType.INT64 if target is DType.UINT32 else target
         whole = text.convert("fptosi" if wide.is_signed else "fptoui", value, element_type(wide))
-        return _cast(text, text.pure(f"freeze {whole}", whole.element, whole.width, whole), wide, target)
+        return emit_cast(text, text.pure(f"freeze {whole}", whole.element, whole.width, whole), wide, target)
     if target.is_float:
         return text.convert("sitofp" if source.is_signed else "uitofp", value, element)
     if element == value.element:
