@@ -7,6 +7,8 @@ import operator
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +21,9 @@ from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._runtime.executable import Executable
 from einfuse._runtime.plan import Port
+from einfuse._runtime.sizing import bind_sizes
 from einfuse._target.host import resolve_target, usable_cores
+from einfuse._tensor.ir import Program
 
 if TYPE_CHECKING:
     import onnx
@@ -54,12 +58,29 @@ def settings_for(target: str, threads: int | None, progress: Progress | None = N
 
 
 def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
-    opened, pinned = open_source(source), checked_shapes(shapes)
+    opened, pinned = _watched(source), checked_shapes(shapes)
     try:
         executable = _executable(opened, pinned, {}, settings)
     except NeedsValues as need:
-        return _specialising_module(opened, pinned, settings, need)
+        return _specialising_module(opened, settings, need)
     return Module(executable.plan.feeds, lambda _: executable, executable)
+
+
+def _watched(source: object) -> Source:
+    """A model is read after its digest is taken, for some only at a call. It must not have changed in between."""
+    opened = open_source(source)
+    if isinstance(source, str | os.PathLike):
+        if opened.folder == Path():  # text, which is already in memory
+            return opened
+        source = Path(source).absolute()
+
+    def load(shapes: Shapes, values: Values) -> Program:
+        program = opened.load(shapes, values)
+        if open_source(source).digest != opened.digest:
+            raise InputError("the model has changed since it was passed to compile; compile it again")
+        return program
+
+    return replace(opened, load=load)
 
 
 def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
@@ -82,26 +103,38 @@ def _executable(source: Source, shapes: Shapes, values: Values, settings: Settin
             from einfuse._build.pipeline import build
 
             settings.report("reading the program")
+            files = cache.digests(source.folder, source.files()) if entry else None
             built = build(source.load(shapes, values), settings)
             if entry:
-                cache.store(entry, *built, source.folder, source.files())
+                cache.store(entry, *built, source.folder, files)
     return Executable(*built)
 
 
-def _specialising_module(source: Source, shapes: Shapes, settings: Settings, need: NeedsValues) -> Module:
+def _specialising_module(source: Source, settings: Settings, need: NeedsValues) -> Module:
     """For a model whose inputs' values decide its shapes or axes: it is compiled at the first call with each."""
     feeds = [Port(name, dtype, shape) for name, dtype, shape in need.inputs]
-    deciding = [place for place, feed in enumerate(feeds) if feed.name in need.names]
+    deciding = set(need.names)
 
     @functools.lru_cache(_MOST_SPECIALISATIONS)
-    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes, ...]) -> Executable:
+    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes | None, ...]) -> Executable:
+        bind_sizes(feeds, feed_shapes)
         values = {
-            feeds[place].name: np.frombuffer(content, feeds[place].dtype.numpy).reshape(feed_shapes[place])
-            for place, content in zip(deciding, contents, strict=True)
+            feed.name: np.frombuffer(content, feed.dtype.numpy).reshape(shape)
+            for feed, shape, content in zip(feeds, feed_shapes, contents, strict=True)
+            if content is not None
         }
         return _executable(source, dict(zip((feed.name for feed in feeds), feed_shapes, strict=True)), values, settings)
 
     def choose(arrays: list[Array]) -> Executable:
-        return specialised(tuple(array.shape for array in arrays), tuple(arrays[place].tobytes() for place in deciding))
+        # Inside a function or a branch, the need for one value may show only once another is known.
+        while True:
+            known = frozenset(deciding)
+            contents = [x.tobytes() if feed.name in known else None for feed, x in zip(feeds, arrays, strict=True)]
+            try:
+                return specialised(tuple(array.shape for array in arrays), tuple(contents))
+            except NeedsValues as further:
+                if known.issuperset(further.names):
+                    raise
+                deciding.update(further.names)
 
     return Module(feeds, choose, None)

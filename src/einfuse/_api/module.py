@@ -14,6 +14,8 @@ from einfuse._runtime.executable import Executable
 from einfuse._runtime.plan import Call, Code, Port
 from einfuse._tensor.patterns import estimate
 
+_PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "biuf"}  # the Python numbers that each kind of feed takes
+
 
 class Kernel:
     """One parallel loop nest that a run launches."""
@@ -114,13 +116,9 @@ def _converted(value: Any, feed: Port) -> Array:
             array = np.from_dlpack(value)
         else:
             array = np.asarray(value)
-            if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
-                exact = array.dtype.kind == feed.dtype.numpy.kind or feed.dtype.is_float or not array.size
-                array = (
-                    np.asarray(value, feed.dtype.numpy)
-                    if exact or array.dtype.kind + feed.dtype.numpy.kind == "iu"
-                    else array
-                )
+            is_plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
+            if is_plain and (not array.size or array.dtype.kind in _PLAIN_KINDS[feed.dtype.numpy.kind]):
+                array = np.asarray(value, feed.dtype.numpy)
     except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None
     if array.dtype.newbyteorder("=") != feed.dtype.numpy:

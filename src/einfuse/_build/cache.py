@@ -65,7 +65,7 @@ def load(entry: Path, beside: Path) -> tuple[Plan, Array] | None:
         if _digest(header, weights) != digest:
             return None
         plan, files = pickle.loads(header)
-        if any(file_digest(beside / name) != known for name, known in files.items()):
+        if digests(beside, files) != files:
             return None
     except OSError:
         return None
@@ -74,10 +74,20 @@ def load(entry: Path, beside: Path) -> tuple[Plan, Array] | None:
     return plan, weights
 
 
-def store(entry: Path, plan: Plan, weights: Array, beside: Path, files: Iterable[str]) -> None:
-    """`files` are those in the folder `beside` that the module depends on, beyond the parts of its key."""
+def digests(beside: Path, files: Iterable[str]) -> dict[str, str] | None:
+    """The digest of each of these files in the folder `beside`; None if one cannot be read."""
+    try:
+        return {name: file_digest(beside / name) for name in files}
+    except OSError:
+        return None
+
+
+def store(entry: Path, plan: Plan, weights: Array, beside: Path, files: dict[str, str] | None) -> None:
+    """`files` has the `digests`, taken before they were read, of what the module depends on beyond its key."""
+    if files is None or digests(beside, files) != files:
+        return
     with contextlib.suppress(OSError):
-        header = pickle.dumps((plan, {name: file_digest(beside / name) for name in files}))
+        header = pickle.dumps((plan, files))
         entry.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
             with (draft := Path(scratch, entry.name)).open("wb") as file:
@@ -88,7 +98,7 @@ def store(entry: Path, plan: Plan, weights: Array, beside: Path, files: Iterable
 
 
 def _digest(header: bytes, weights: Array) -> bytes:
-    digest = xxhash.xxh3_128(header)
+    digest = xxhash.xxh3_128(header, seed=len(header))  # where the header ends is part of the content
     digest.update(weights.data)
     return digest.digest()
 
