@@ -1,7 +1,11 @@
-"""ONNX's own backend node tests. Each passes, or is refused as unsupported and listed as such."""
+"""ONNX's own backend node tests. Each passes, or is refused as unsupported and listed as such.
+
+All run in the interpreter, and a fixed third of them compiled; `EINFUSE_TEST_EFFORT=3` compiles them all.
+"""
 
 import re
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +13,9 @@ import onnx
 import onnxruntime
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from support import EFFORT
 
+import einfuse
 from einfuse._base.errors import UnsupportedError
 from einfuse._frontends.onnx import NeedsValues, load
 from einfuse._tensor.interpreter import interpret
@@ -28,8 +34,12 @@ with warnings.catch_warnings():
     CASES = {case.name: case for case in load_model_tests(kind="node")}
 
 
-def execute(model, feeds):
+def compiled(model, feeds):
     """The model's outputs, in order."""
+    return list(einfuse.compile(model).run(feeds).values())
+
+
+def interpreted(model, feeds):
     try:
         program = load(model)
     except NeedsValues as error:
@@ -43,7 +53,7 @@ def as_array(value):
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
-def check(case):
+def check(case, execute):
     for inputs, outputs in case.data_sets:
         feeds = {info.name: as_array(value) for info, value in zip(case.model.graph.input, inputs, strict=False)}
         if case.name in DISPUTED:
@@ -59,10 +69,14 @@ def check(case):
                 np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("name", sorted(CASES))
-def test_node(name):
+@pytest.mark.parametrize(
+    ("name", "execute"),
+    [(name, interpreted) for name in sorted(CASES)]
+    + [(name, compiled) for name in sorted(CASES) if zlib.crc32(name.encode()) % 3 < EFFORT],
+)
+def test_node(name, execute):
     if name in REFUSED:
         with pytest.raises(UnsupportedError):
-            check(CASES[name])
+            check(CASES[name], execute)
     else:
-        check(CASES[name])
+        check(CASES[name], execute)

@@ -1,0 +1,233 @@
+"""Every scalar operator and cast, compiled, against NumPy; and the error of the inline float32 functions."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from support import TARGETS, compile_scheduled, guarded
+
+from einfuse._base.dtypes import DType
+from einfuse._expr import build
+from einfuse._expr.operators import OPERATORS
+from einfuse._lower.maths import INLINE
+from einfuse._schedule.nest import Kind
+from einfuse._schedule.steps import Annotate, Split
+from einfuse._tensor.ir import Input, Output, Program, compute
+
+# The table of docs/numerics.md: the most error in units of the last place, and the ranges that are sampled.
+STATED_ERRORS = {
+    "exp": (1.5, [(-1, 1), (-86.9, 88.72)]),
+    "log": (1.5, [(0.5, 2), (0, 1e3)]),
+    "log1p": (3, [(-1, 1), (0, 1e3)]),
+    "tanh": (7, [(-1, 1), (-10, 10)]),
+    "erf": (8, [(-1, 1), (-5, 5)]),
+    "sin": (2.5, [(-4, 4), (-1e4, 1e4), (-2e7, 2e7)]),
+    "cos": (2.5, [(-4, 4), (-1e4, 1e4), (-2e7, 2e7)]),
+    "pow": (16, [(0, 4), (0, 100)]),
+}
+LIBRARY = {name for name, operator in OPERATORS.items() if operator.cost == 300} | set(INLINE)
+FORMS = [("cpu", 1), *((target, 16) for target in TARGETS)]
+
+
+def evaluate(functions, arrays, target, width):
+    """Each function of the arrays' elements, computed `width` at a time."""
+    inputs = tuple(Input(f"x{place}", array.shape, DType.of(array.dtype)) for place, array in enumerate(arrays))
+    stages = [
+        compute(name, arrays[0].shape, lambda i, f=f: f(*(x[i] for x in inputs))) for name, f in functions.items()
+    ]
+
+    def schedule(kernel):
+        for stage in kernel.stages if width > 1 else ():
+            if stage.rank:
+                yield from (Split(stage.name, "i0", width), Annotate(stage.name, "i0i", Kind.VECTOR))
+
+    program = Program(inputs, tuple(Output(stage.name, stage.shape, stage) for stage in stages))
+    run = compile_scheduled(program, schedule, target, threads=1, rewrite=False)
+    return run({x.name: guarded(array, at_end=True) for x, array in zip(inputs, arrays, strict=True)})
+
+
+def edge_values(dtype):
+    if dtype is DType.BOOL:
+        return np.array([False, True])
+    if dtype.is_integer:
+        low, high = dtype.lowest, dtype.highest
+        values = {
+            low,
+            low + 1,
+            high - 1,
+            high,
+            high // 2 + 1,
+            0,
+            1,
+            2,
+            3,
+            7,
+            100,
+            dtype.bits - 1,
+            dtype.bits,
+            -1,
+            -2,
+            -7,
+        }
+        values |= {2049, 65519, 65520, 2**24 + 1, 2**53 + 1, 2**62 + 2**38 + 1}
+        return np.array(sorted(value for value in values if low <= value <= high), dtype.numpy)
+    limits = np.finfo(dtype.numpy)
+    values = [
+        0,
+        1,
+        0.5,
+        1.5,
+        2.5,
+        2,
+        3,
+        0.1,
+        0.999,
+        1e-3,
+        7,
+        20,
+        88.5,
+        100,
+        255,
+        4e4,
+        limits.max,
+        limits.tiny,
+        math.inf,
+    ]
+    values += (
+        [limits.smallest_subnormal] if dtype is DType.FLOAT16 else [1e-20, 2**23 + 1, 3e9, 1e19, 1 + 2**-11 + 2**-40]
+    )
+    return np.array([*values, *(-float(value) for value in values), math.nan], dtype.numpy)
+
+
+def reference(name, *args):
+    """NumPy's result. Functions that are not rounded exactly are taken in float64."""
+    operator = OPERATORS[name]
+    with np.errstate(all="ignore"):
+        if name in LIBRARY:
+            return np.asarray(operator.compute(*(arg.astype(np.float64) for arg in args)))
+        return np.asarray(operator.compute(*args), bool if operator.is_comparison else args[0].dtype)
+
+
+def ulps(actual, exact):
+    """The error in units of the last place. Results that are flushed to zero have none."""
+    limits = np.finfo(actual.dtype)
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(actual.dtype)
+        unit = np.ldexp(float(limits.eps) / 2, np.frexp(np.maximum(np.abs(exact), limits.tiny))[1])
+        error = np.where(np.isfinite(rounded), np.abs(actual - exact.astype(np.float64)) / unit, np.inf)
+    flushed = (actual == 0) & (np.abs(exact) <= limits.tiny) & (actual.dtype != np.float16)
+    same = (actual == rounded) & (~np.isfinite(rounded) | (exact == rounded)) | np.isnan(actual) & np.isnan(exact)
+    return np.where(same | flushed, 0, np.nan_to_num(error, nan=np.inf))
+
+
+def assert_operator(name, actual, args, allowed=None):
+    expected = reference(name, *args)
+    if actual.dtype.kind != "f":
+        wrong = actual != expected
+    else:
+        if allowed is None and name in LIBRARY:
+            allowed = STATED_ERRORS[name][0] if name in INLINE and actual.dtype == np.float32 else 2
+        wrong = ulps(actual, expected) > (allowed or 0)
+        if name not in ("max", "min", "max_any"):  # which of two zeros is the larger is left open
+            wrong |= (expected == 0) & (np.signbit(actual) != np.signbit(expected))
+        if name == "max_any":
+            wrong &= ~(np.isnan(expected) & ((actual == args[0]) | (actual == args[1])))
+    cases = [([arg[at] for arg in args], actual[at], expected[at]) for at in np.flatnonzero(wrong)[:5]]
+    assert not cases, f"{name}: operands, result and expected result: {cases}"
+
+
+def operators_on(dtype, arity):
+    return [name for name, op in OPERATORS.items() if op.arity == arity and dtype.numpy.kind in op.kinds]
+
+
+def grid(dtype, arity):
+    return [axis.ravel() for axis in np.meshgrid(*[edge_values(dtype)] * arity)]
+
+
+@pytest.mark.parametrize(("target", "width"), FORMS)
+@pytest.mark.parametrize("arity", [1, 2])
+@pytest.mark.parametrize("dtype", DType, ids=str)
+def test_operators(dtype, arity, target, width):
+    args = grid(dtype, arity)
+    functions = {name: lambda *x, name=name: build.apply(name, *x) for name in operators_on(dtype, arity)}
+    for name, actual in evaluate(functions, args, target, width).items():
+        assert_operator(name, actual, args)
+
+
+@pytest.mark.parametrize("dtype", DType, ids=str)
+def test_operators_with_a_constant_operand(dtype):
+    """These take other paths: simplifications, and instructions with no guard against a bad divisor or shift."""
+    x = edge_values(dtype)
+    if dtype.is_float:
+        constants = np.array([0.0, -0.0, 1, -0.5, 0.5, 3, -2, math.inf, math.nan], dtype.numpy)
+    else:
+        constants = np.unique([x[0], x[-1], *x[np.isin(x, [-1, 0, 1, 7, dtype.bits])]])
+    cases = dict(enumerate(itertools.product(operators_on(dtype, 2), constants, (1, -1))))
+    functions = {
+        f"y{number}": lambda a, name=name, c=c, order=order: build.apply(name, *(a, build.const(c, dtype))[::order])
+        for number, (name, c, order) in cases.items()
+    }
+    for (name, c, order), actual in zip(cases.values(), evaluate(functions, [x], "cpu", 4).values(), strict=True):
+        assert_operator(name, actual, (x, np.full_like(x, c))[::order])
+
+
+@pytest.mark.parametrize(("target", "width"), FORMS)
+@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.FLOAT32, DType.FLOAT64], ids=str)
+def test_fma(dtype, target, width):
+    values = np.array([0.0, -0.0, 1, -1.5, 3, math.inf, -math.inf, math.nan], dtype.numpy)
+    args = [axis.ravel() for axis in np.meshgrid(values, values, values)]
+    assert_operator("fma", evaluate({"y": lambda *x: build.apply("fma", *x)}, args, target, width)["y"], args)
+
+
+@pytest.mark.parametrize(("target", "width"), FORMS)
+@pytest.mark.parametrize("source", DType, ids=str)
+def test_casts(source, target, width):
+    x = edge_values(source)
+    results = evaluate({str(to): lambda a, to=to: build.cast(a, to) for to in DType}, [x], target, width)
+    for to in DType:
+        defined = np.ones(x.shape, bool)
+        if source.is_float and to.is_integer:
+            defined = np.array([math.isfinite(a) and to.lowest <= int(a) <= to.highest for a in x.tolist()])
+        with np.errstate(all="ignore"):
+            actual, expected = results[str(to)][defined], x[defined].astype(to.numpy)
+        np.testing.assert_array_equal(actual, expected, f"to {to}", strict=True)
+        np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_half_survives_a_round_trip_and_every_tie_goes_to_even(target):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    singles = evaluate({"y": lambda a: build.cast(a, DType.FLOAT32)}, [halves], target, 16)["y"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(singles, halves.astype(np.float32))
+        ties = singles[:-1] / 2 + singles[1:] / 2
+        x = np.concatenate([singles, ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, 2 * ties)])
+        expected = x.astype(np.float16)
+    actual = evaluate({"y": lambda a: build.cast(a, DType.FLOAT16)}, [x], target, 16)["y"]
+    np.testing.assert_array_equal(actual, expected)
+
+
+def measured_error(name, target, count=100_000):
+    """Over uniform samples of the stated ranges, and over random bit patterns of normal numbers."""
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(0x00800000, 0x7F800000, count, np.uint32).view(np.float32)
+    samples = [rng.uniform(low, high, count) for low, high in STATED_ERRORS[name][1]]
+    args = [np.concatenate([*samples, patterns, -patterns], dtype=np.float32)]
+    if name == "pow":
+        args.append(rng.uniform(-10, 10, args[0].size).astype(np.float32))
+    actual = evaluate({"y": lambda *x: build.apply(name, *x)}, args, target, 16)["y"]
+    exact = reference(name, *args)
+    kept = np.abs(exact) > 2e-38 if name == "exp" else slice(None)
+    return float(ulps(actual[kept], exact[kept]).max())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", INLINE)
+def test_inline_function_keeps_its_stated_error(name, target):
+    assert measured_error(name, target) <= STATED_ERRORS[name][0]
+
+
+if __name__ == "__main__":
+    for function in INLINE:
+        print(function, *(f"{target} {measured_error(function, target, 1_000_000):.2f}" for target in TARGETS))
