@@ -92,8 +92,9 @@ def unrolled_steps(stage: Stage, products: int) -> int:
     depth = stage.reduce_axes[-1].extent.value
     if instructions(stage.body) > 4:
         return 1
-    if depth is not None and 0 < depth * products <= 3 * _PRODUCTS_AN_ITERATION and is_window(stage):
-        return depth
+    if depth is not None and is_window(stage):
+        # The steps of a window share loads, and keeping those in registers would spill the totals.
+        return depth if depth * products <= _PRODUCTS_AN_ITERATION // 2 else 1
     steps = 4 if 4 * products <= _PRODUCTS_AN_ITERATION else 2
     return steps if depth is None or depth % steps == 0 or depth > 16 * steps else 1
 

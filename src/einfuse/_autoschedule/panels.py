@@ -1,5 +1,6 @@
 """Packs a contraction's panels, and prefetches the next one while this one is used."""
 
+import itertools
 from collections.abc import Sequence
 
 from einfuse._autoschedule.contraction import Contraction
@@ -57,8 +58,8 @@ def prefetch_panels(
     """
     block = script.nest[name]
     stage = block.stage
-    loop = [x for x in block.loops if block.reduces(x) and x.kind is Kind.SERIAL][-1]
-    for read in stage.reads:
+    loops = [x for x in block.loops if block.reduces(x) and x.kind is Kind.SERIAL]
+    for read, loop in itertools.product(stage.reads, loops[-1:]):
         if read.source.name in packs and all(axis in read.vars for axis in stage.reduce_axes):
             extents = [axis.extent for axis in stage.reduce_axes]
             step, steps = flatten(indices_of(stage.reduce_axes), row_major_strides(extents)), product(extents)

@@ -11,16 +11,18 @@ from einfuse._autoschedule.script import Script, extents_of, parts
 from einfuse._autoschedule.single import schedule_inside, schedule_root
 from einfuse._expr.index import IndexLike, ceil_div, maximum
 from einfuse._schedule.nest import Block, Site
-from einfuse._schedule.steps import Rfactor
-from einfuse._tensor.patterns import points
+from einfuse._schedule.steps import Inline, Rfactor
+from einfuse._tensor.patterns import axes_in, instructions, points
 
 LONG_ROW = 1 << 15  # elements from which a row is worth sharing among threads
 _RUNS_A_THREAD = 8
 _TINY = 64
+_CHEAPER_THAN_MEMORY = 32
 
 
 def schedule_phases(script: Script) -> None:
-    for stage in script.kernel.stages:
+    _recompute_cheap_stages(script)
+    for stage in [block.stage for block in script.nest.blocks]:
         few = stage.size.value is None or stage.size.value < 4 * script.threads
         if stage.reducer is not None and few and points(stage).hi >= LONG_ROW and not Contraction.of(stage):
             _factor(script, stage.name)
@@ -36,6 +38,21 @@ def schedule_phases(script: Script) -> None:
             schedule_product(script, [block.name], [])
         else:
             sites[block.name] = schedule_root(script, [block.name])
+
+
+def _recompute_cheap_stages(script: Script) -> None:
+    """Between launches a large stage goes through memory, which costs more than computing it twice."""
+    for name in reversed([block.name for block in script.nest.blocks]):
+        block, readers = script.nest[name], script.nest.readers(name)
+        stage = block.stage
+        streams = sum(len(axes_in(read)) == stage.rank for read in stage.reads)
+        once = all(points(reader.stage) is stage.size for reader in readers)
+        cheap = (
+            instructions(stage.body) + max((instructions(x.stage.body) for x in readers), default=0)
+            <= _CHEAPER_THAN_MEMORY
+        )
+        if not (block.store or stage.reducer) and stage.size.hi >= LONG_ROW and streams == 1 and once and cheap:
+            script.add(Inline(name))
 
 
 def _factor(script: Script, name: str) -> None:

@@ -6,10 +6,11 @@ from math import prod
 from einfuse._autoschedule.contraction import Contraction, best_tile
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._autoschedule.panels import pack_panels, prefetch_panels, turn_of
-from einfuse._autoschedule.script import Loops, Script, extents_of, parts
-from einfuse._autoschedule.single import schedule_inside, schedule_root
+from einfuse._autoschedule.script import Loops, Script, depth_of, extents_of, parts
+from einfuse._autoschedule.single import schedule_at
 from einfuse._autoschedule.tiles import tile_for
 from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, product
+from einfuse._expr.scalar import When
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.ir import Stage, indices_of
 from einfuse._tensor.patterns import estimate, has_conditions, instructions
@@ -64,11 +65,7 @@ def _place_pack(script: Script, name: str, batch_site: Site | None, block_site: 
     """A panel is packed once for all the blocks of rows that use it, unless it is itself computed block by block."""
     stage = script.stage(name)
     site = block_site if any(operand.name in script.nest.by_name for operand in stage.operands) else batch_site
-    if site is None:
-        schedule_root(script, [name])
-    else:
-        script.place(name, site, 0)
-        schedule_inside(script, [name], extents_of(stage)[: stage.rank])
+    schedule_at(script, name, site)
 
 
 def _clusters(script: Script) -> list[list[str]]:
@@ -97,6 +94,9 @@ class _BlockModel:
         self.lead = script.stage(script.kernel.aligned[-1])
         self.whole = extents_of(self.lead)[:shared]
         self.contractions = {stage.name: found for stage in self.stages if (found := Contraction.of(stage))}
+        # The stages that take cache: a reduction stays in registers, and what is padded lies inside its padding.
+        padded = {x.name for stage in self.stages if isinstance(stage.body, When) for x in stage.operands}
+        self.tiles = [stage for stage in self.stages if stage.reducer is None and stage.name not in padded]
         self.work = {stage.name: len(stage.reads) + instructions(stage.body) for stage in self.stages}
         aligned = [found for name, found in self.contractions.items() if name in script.kernel.aligned]
         self.batch = {axis for found in aligned for axis in found.batch if axis < shared}
@@ -135,7 +135,7 @@ class _BlockModel:
 
     def cycles(self, sizes: Sequence[int]) -> float:
         target, extents = self.script.target, self.extents(sizes)
-        held = sum(prod(extents[stage.name]) * stage.dtype.bytes for stage in self.stages if stage.reducer is None)
+        held = sum(prod(extents[stage.name]) * stage.dtype.bytes for stage in self.tiles)
         slowdown = (
             1
             if held <= target.l1_bytes * 3 // 4
@@ -151,7 +151,7 @@ class _BlockModel:
         return task * rounds * (1 + filled) / 2
 
     def _stage_cycles(self, stage: Stage, extents: list[int], slowdown: float) -> float:
-        target, depth = self.script.target, prod(extents_of(stage)[stage.rank :])
+        target, depth = self.script.target, depth_of(stage)
         if contraction := self.contractions.get(stage.name):
             rows = extents[contraction.rows[-1]] if contraction.rows else 1
             in_blocks = extents[-1] < extents_of(stage)[stage.rank - 1]

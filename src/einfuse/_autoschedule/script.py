@@ -1,5 +1,7 @@
 """Writes down steps while keeping the nest that they give, and lays out one stage's loops from the outside in."""
 
+from math import prod
+
 from einfuse._expr.index import Axis, Index, IndexLike
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind, Nest, Site
@@ -94,6 +96,11 @@ def is_constant(read: Read) -> bool:
 
 def extents_of(stage: Stage) -> list[int]:
     return [max(estimate(axis.extent), 1) for axis in stage.all_axes]
+
+
+def depth_of(stage: Stage) -> int:
+    """The estimated number of terms in each of a reduction's results."""
+    return prod(extents_of(stage)[stage.rank :])
 
 
 def parts(extent: int, size: int) -> int:

@@ -23,6 +23,15 @@ def schedule_inside(script: Script, names: Sequence[str], extents: Sequence[int]
     fill_tile(loops, tile, names[:-1])
 
 
+def schedule_at(script: Script, name: str, site: Site | None) -> None:
+    """For one stage, computed at `site` or else in a launch of its own."""
+    if site is None:
+        schedule_root(script, [name])
+    else:
+        script.place(name, site, 0)
+        schedule_inside(script, [name], extents_of(script.stage(name))[: script.stage(name).rank])
+
+
 def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
     """For stages of one shape that make one launch. Returns the innermost parallel loop."""
     *mates, name = names

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from math import prod
 
 from einfuse._autoschedule.contraction import Contraction, best_tile
-from einfuse._autoschedule.script import Script, address_of, even_size, extents_of, is_constant, parts, stride_of
+from einfuse._autoschedule.script import (
+    Script,
+    address_of,
+    depth_of,
+    even_size,
+    extents_of,
+    is_constant,
+    parts,
+    stride_of,
+)
 from einfuse._expr.index import Index
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.patterns import has_conditions, instructions, switch_axes
@@ -36,12 +45,8 @@ def tile_for(script: Script, names: Sequence[str], extents: Sequence[int]) -> Ti
         if contraction := Contraction.of(stage):
             return contraction_tile(script, stage, contraction, extents)
     if reductions:
-        return _reduction_tile(script, reductions[0], [*extents, *_depths(reductions[0])])
+        return _reduction_tile(script, reductions[0], [*extents, *extents_of(reductions[0])[reductions[0].rank :]])
     return _elementwise_tile(script, stages, extents)
-
-
-def _depths(stage: Stage) -> list[int]:
-    return extents_of(stage)[stage.rank :]
 
 
 def contraction_tile(script: Script, stage: Stage, contraction: Contraction, extents: Sequence[int]) -> Tile:
@@ -50,7 +55,7 @@ def contraction_tile(script: Script, stage: Stage, contraction: Contraction, ext
     rows = 1 if row is None else extents[row]
     columns = extents[stage.rank - 1]
     in_blocks = columns < extents_of(stage)[stage.rank - 1]
-    best = best_tile(script.target, script.lanes(stage), rows, columns, prod(_depths(stage)), dynamic, in_blocks)
+    best = best_tile(script.target, script.lanes(stage), rows, columns, depth_of(stage), dynamic, in_blocks)
     return Tile(stage.rank - 1, best.width, row, best.rows)
 
 

@@ -1,10 +1,12 @@
 """Joins compiled kernels into a plan: which memory each launch gets, and which launches may run together."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from einfuse._base.dtypes import Array
 from einfuse._build.costs import launch_costs
+from einfuse._build.in_place import overwritable
 from einfuse._build.kernels import Compiled
 from einfuse._build.weights import Weights
 from einfuse._expr.index import Index, Size
@@ -57,6 +59,7 @@ def link_program(
                 memories[tensor] = _Memory(_TEMPORARY, bytes=param.size * param.dtype.bytes)
         for variant in compiled[instance.kernel]:
             pending += _launches(instance, variant, memories, weights)
+    _reuse_in_place(pending)
     held = list(dict.fromkeys(m for entry in pending for m in entry.memories.values() if m.kind == _TEMPORARY))
     for slot, memory in enumerate(held):
         memory.slot = slot
@@ -107,6 +110,39 @@ def _launches(
                 memory.written = phase
         found.append(_Pending(instance, variant, launch, code, used, phase))
     return found
+
+
+def _reuse_in_place(pending: Sequence[_Pending]) -> None:
+    """Give a temporary the memory of one that dies where it is born, if every variant that writes it allows that."""
+    users: dict[_Memory, list[_Pending]] = defaultdict(list)
+    for entry in pending:
+        for memory in entry.memories.values():
+            users[memory].append(entry)
+
+    def is_last_use(operand: _Memory, entry: _Pending) -> bool:
+        rivals = [x for x in users[operand] if x.instance is not entry.instance or x.variant is entry.variant]
+        return all(other is entry or other.phase < entry.phase for other in rivals)
+
+    donors: dict[_Memory, list[_Memory]] = {}
+    for entry in pending:
+        pairs = list(overwritable(entry.instance.kernel, entry.variant.nest, entry.launch.blocks))
+        for name in sorted(entry.launch.written & entry.memories.keys()):
+            found = [
+                entry.memories[operand] for result, operand in pairs if result == name and operand in entry.memories
+            ]
+            found = [memory for memory in found if memory.kind == _TEMPORARY and is_last_use(memory, entry)]
+            result = entry.memories[name]
+            donors[result] = [memory for memory in donors.get(result, found) if memory in found]
+    merged: dict[_Memory, _Memory] = {}
+    taken: set[_Memory] = set()
+    for result, found in donors.items():
+        donor = next((memory for memory in found if memory not in taken), None)
+        if donor is not None and result.kind == _TEMPORARY:
+            taken.add(donor)
+            merged[result] = merged.get(donor, donor)
+            merged[result].uses += result.uses
+    for entry in pending:
+        entry.memories.update({name: merged.get(memory, memory) for name, memory in entry.memories.items()})
 
 
 def _call(entry: _Pending, starts: Sequence[int], size_slots: Mapping[Size, int], target: Target) -> Call:

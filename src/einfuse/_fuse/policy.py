@@ -17,6 +17,8 @@ from einfuse._tensor.patterns import estimate, has_conditions, instructions, poi
 _MOST_STAGES = 24
 _MOST_CONTRACTIONS_IN_A_TILE = 2
 _PIXELS_FOR_A_HALO = 256
+_DEEPEST_HALO = 160  # terms of a sum that cost about as much as storing it and reading it back
+_FEWEST_TAPS = 2
 _TINY_WORK = 512  # instructions that every task can afford to repeat
 _ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
 
@@ -55,7 +57,8 @@ class _Fuser:
 
     def _is_padding_for(self, producer: Stage, consumer: Stage) -> bool:
         private = self.partition.consumers[producer] == [consumer] and producer not in self.partition.results
-        windows = any(sliding_axes(consumer, read) for read in consumer.reads if read.source is producer)
+        reads = [read for read in consumer.reads if read.source is producer]
+        windows = any(sliding_axes(consumer, read) for read in reads) or len(reads) > _FEWEST_TAPS
         return private and windows and producer.reducer is None and has_conditions(producer.body)
 
     def _is_epilogue(self, producer: Stage, consumer: Stage) -> bool:
@@ -82,11 +85,11 @@ class _Fuser:
         one_shape = all(stage.rank == group.shared for group in (a, b) for stage in group.aligned)
         if len(contractions) != 1 or not one_shape or any(stage in self.layouts.columns for stage in b.stages):
             return False
-        return (
-            self._has_weights(contractions[0])
-            and len(a.stages) + len(b.stages) <= _MOST_STAGES
-            and self.partition.only_feeds(a, b)
-        )
+        (core,) = contractions
+        depth = estimate(points(core)) // max(estimate(core.size), 1)
+        cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes // 4
+        fits = len(a.stages) + len(b.stages) <= _MOST_STAGES
+        return cheap and fits and self._has_weights(core) and self.partition.only_feeds(a, b)
 
     def _pixels(self, stage: Stage) -> int:
         return estimate(stage.size, 1) // max(estimate(stage.shape[self.layouts[stage].order[-1]]), 1)

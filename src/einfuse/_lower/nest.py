@@ -224,8 +224,8 @@ class NestLowering:
         count = min(loop.trips.hi, span.extent.hi, span.capacity.hi)
         for chunk, first in enumerate(range(0, count, self.lanes)):
             active = min(self.lanes, count - first)
-            # Totals across lanes outlive this tile, so their width must not depend on it.
-            width = power_of_two_above(min(self.lanes, loop.trips.hi) if frame.block.reduces(loop) else active)
+            # Totals across lanes outlive this tile, so their width must not depend on it. Mixed widths make LLVM spill.
+            width = power_of_two_above(min(self.lanes, loop.trips.hi if frame.block.reduces(loop) else count))
             if span.extent.value is None:
                 active = width = max(width, 2) if count > 1 or width > 1 else 1
             lane = Lane(width, active) if width > 1 else None

@@ -1,6 +1,6 @@
 """Gives a reduction the axes of the stage that finishes it, so that the two can share a tile.
 
-    s[m] = sum(x[m, k]);  y[a, b] = f(s[a * 4 + b])   ->   s[a, b] = sum(x[a * 4 + b, k]);  y[a, b] = f(s[a, b])
+s[m] = sum(x[m, k]);  y[a, b] = f(s[a * 4 + b])   ->   s[a, b] = sum(x[a * 4 + b, k]);  y[a, b] = f(s[a, b])
 """
 
 from einfuse._expr.index import ZERO, Axis, Index, product

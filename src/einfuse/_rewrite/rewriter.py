@@ -30,9 +30,10 @@ from einfuse._tensor.ir import (
     row_major_strides,
     tensor_of,
 )
-from einfuse._tensor.patterns import axes_in, points
+from einfuse._tensor.patterns import axes_in, instructions, points
 
 _SMALL_CONSTANT = 1 << 16  # up to this many elements, a folded constant may outgrow its operands
+_CHEAP = 2
 _LONGEST_FOLD = 1 << 27  # the interpreter is too slow for more points
 
 
@@ -53,10 +54,12 @@ class Rewriter:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.forms: dict[Tensor, Form] = {}
+        self._results: set[Stage] = set()
         self._known: dict[tuple[object, ...], Tensor] = {}
 
     def run(self, rule: Callable[[Stage, Stage], Form]) -> Program:
         """`rule` is given each stage, and the same stage with its reads replaced."""
+        results = {output.tensor for output in self.program.outputs}
         for tensor in self.program.tensors:
             if isinstance(tensor, Stage):
                 absorbed = [
@@ -65,6 +68,8 @@ class Rewriter:
                 origins = tuple(dict.fromkeys([*absorbed, *tensor.origins]))
                 body = Mapper({}, self._read).expr(tensor.body)
                 updated = Stage(tensor.name, tensor.axes, body, tensor.reduce_axes, tensor.reducer, origins)
+                if tensor in results:
+                    self._results.add(updated)
                 self.forms[tensor] = rule(tensor, updated)
             elif isinstance(tensor, Scatter):
                 self.forms[tensor] = _whole(self._scatter(tensor))
@@ -73,7 +78,9 @@ class Rewriter:
 
     def keep(self, stage: Stage) -> Form:
         """The stage as a stage of the new program."""
-        return Form(stage.axes, self.define(stage))
+        # A cheap result that ignores an axis is better left whole than computed small and then spread.
+        whole = stage in self._results and stage.reducer is None and instructions(stage.body) <= _CHEAP
+        return Form(stage.axes, self.define(stage, shrink=not whole))
 
     @staticmethod
     def dissolve(stage: Stage) -> Form:
@@ -90,7 +97,7 @@ class Rewriter:
             body = Mapper(units, read_tensor).expr(body)
         reduce_axes = [axis for axis in reduce_axes if axis not in units]
         axes = [axis for axis in stage.axes if axis not in units and not (shrink and _can_ignore(axis, body))]
-        while found := _divided_axis(body, [*axes, *reduce_axes]):
+        while found := _divided_axis(body, [*(x for x in axes if not _stays_whole(x, stage, body)), *reduce_axes]):
             axis, divisor = found
             outer, inner = Axis(axis.name + "q", axis.extent // divisor), Axis(axis.name + "r", divisor)
             body = Mapper({axis: outer.index * divisor + inner.index}, read_tensor).expr(body)
@@ -180,6 +187,16 @@ def _can_ignore(axis: Axis, body: Expr) -> bool:
             for index, extent in zip(read.indices, tensor_of(read).shape, strict=True)
         )
     )
+
+
+def _stays_whole(axis: Axis, stage: Stage, body: Expr) -> bool:
+    """A contraction's row is not split to suit how its operand is stored, since that would spread to all after it."""
+    if stage.reducer is None:
+        return False
+    reads = [read for read in reads_in(body) if not read.vars.isdisjoint(stage.reduce_axes)]
+    addresses = [flatten(read.indices, row_major_strides(tensor_of(read).shape)) for read in reads]
+    moving = [read for read in reads if axis in read.vars and isinstance(read.source, Stage)]
+    return 0 < len(moving) < len(reads) and all(address.stride(axis) is not None for address in addresses)
 
 
 def _divided_axis(body: Expr, axes: list[Axis]) -> tuple[Axis, Index] | None:
