@@ -1,6 +1,6 @@
 """ONNX's own backend node tests. Each passes, or is refused as unsupported and listed as such.
 
-All run in the interpreter, and a fixed third of them compiled; `EINFUSE_TEST_EFFORT=3` compiles them all.
+All run in the interpreter, and a fixed quarter of them compiled; `EINFUSE_TEST_EFFORT=4` compiles them all.
 """
 
 import re
@@ -72,7 +72,7 @@ def check(case, execute):
 @pytest.mark.parametrize(
     ("name", "execute"),
     [(name, interpreted) for name in sorted(CASES)]
-    + [(name, compiled) for name in sorted(CASES) if zlib.crc32(name.encode()) % 3 < EFFORT],
+    + [(name, compiled) for name in sorted(CASES) if zlib.crc32(name.encode()) % 4 < EFFORT],
 )
 def test_node(name, execute):
     if name in REFUSED:

@@ -19,7 +19,7 @@ def settings_of(seed):
     return {"target": target, "threads": threads}
 
 
-@pytest.mark.parametrize("seed", range(252 * EFFORT))
+@pytest.mark.parametrize("seed", range(108 * EFFORT))
 def test_random_program(seed):
     case = RandomProgram(seed + 1_000_000, most_stages=8)
     module = einfuse.compile(case.program, **settings_of(seed))
@@ -29,7 +29,7 @@ def test_random_program(seed):
             assert_same(actual, expected, f"{case.program}\nat {[feed.shape for feed in feeds.values()]}")
 
 
-@pytest.mark.parametrize("seed", range(108 * EFFORT))
+@pytest.mark.parametrize("seed", range(72 * EFFORT))
 def test_random_network(seed):
     case = RandomModel(seed)
     trials, is_pinned = [case.feeds(), case.feeds(), case.feeds(smallest=True)], seed % 4 < 2

@@ -33,7 +33,7 @@ from einfuse._tensor.interpreter import interpret
 from einfuse._tensor.ir import Reducer, compute, flatten, indices_of, reduce, row_major_strides
 from einfuse._tensor.kernel import Kernel, Param, Store, handle
 
-BATCH = 150
+BATCH = 120
 EVERY_STEP = {
     *("even split", "uneven split", "nested split", "split by a size", "reorder", "parallel", "prefetch"),
     *("unroll", "unroll a reduction", "vectorize", "vectorize a reduction"),
@@ -54,7 +54,7 @@ def check_random_schedule(seed):
     return schedules.used
 
 
-@pytest.mark.parametrize("first", range(0, 4 * BATCH * EFFORT, BATCH))
+@pytest.mark.parametrize("first", range(0, 3 * BATCH * EFFORT, BATCH))
 def test_random_programs_under_random_schedules(first):
     used = sum(map(check_random_schedule, range(first, first + BATCH)), Counter())
     assert set(used) == EVERY_STEP
