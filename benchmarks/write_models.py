@@ -16,6 +16,7 @@ Writer = Callable[[Path], Feeds]
 Inputs = dict[str, torch.Tensor]
 
 SHARED_CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"  # beside some clones, and not ours to ship
+EFFICIENTNET_B0 = tr.EfficientNetConfig(width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280)
 
 
 class FirstOutput(torch.nn.Module):  # type: ignore[misc]  # torch is not type-checked
@@ -89,6 +90,14 @@ MODELS: dict[str, Writer] = {
     "whisper_encoder": exported(
         lambda: tr.WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
         lambda: {"input_features": torch.randn(1, 80, 3000)},
+    ),
+    # Other families, to check that what was tuned on the models above carries over.
+    "convnext_tiny": exported(lambda: tr.ConvNextModel(tr.ConvNextConfig(layer_scale_init_value=0.5)), image),
+    "efficientnet_b0": exported(lambda: calibrated(tr.EfficientNetModel(EFFICIENTNET_B0)), image),
+    "segformer_b0": exported(lambda: calibrated(tr.SegformerForSemanticSegmentation(tr.SegformerConfig())), image),
+    "wav2vec2_base": exported(
+        lambda: tr.Wav2Vec2Model.from_pretrained("facebook/wav2vec2-base-960h"),
+        lambda: {"input_values": torch.randn(1, 32000)},
     ),
 }
 
