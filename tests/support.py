@@ -5,7 +5,6 @@ import importlib.util
 import mmap
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ import onnxruntime
 
 from einfuse._autoschedule.choose import Variant
 from einfuse._build import pipeline
-from einfuse._build.kernels import CodeFactory
+from einfuse._build.kernels import compile_variant
 from einfuse._build.link import link_program
 from einfuse._build.settings import Settings
 from einfuse._rewrite.views import compose_views
@@ -34,12 +33,9 @@ def compile_scheduled(program, schedule, target="cpu", threads=2, rewrite=True):
     settings = Settings(resolve_target(target), threads)
     normal = pipeline.rewrite(program, settings) if rewrite else compose_views(program)
     fused, instances = pipeline.fuse(normal, settings)
-    with ThreadPoolExecutor(1) as executor:
-        factory = CodeFactory(settings.target, executor)
-        kernels = dict.fromkeys(instance.kernel for instance in instances)
-        compiled = {kernel: [factory.compile(kernel, Variant(tuple(schedule(kernel))))] for kernel in kernels}
-        codes = [future.result() for future in factory.results()]
-    executable = Executable(*link_program(fused, instances, compiled, codes, settings.target, threads))
+    kernels = dict.fromkeys(instance.kernel for instance in instances)
+    compiled = {x: [compile_variant(x, Variant(tuple(schedule(x))), settings.target)] for x in kernels}
+    executable = Executable(*link_program(fused, instances, compiled, settings.target, threads))
 
     def run(feeds):
         results = executable.run([feeds[feed.name] for feed in executable.plan.feeds])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
+from einfuse._expr.memo import compiling
 from einfuse._runtime.executable import Executable
 from einfuse._runtime.plan import Port
 from einfuse._runtime.sizing import bind_sizes
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _MOST_THREADS = 1024
 _MOST_SPECIALISATIONS = 64
-_compiling = threading.RLock()  # expressions are interned in tables that threads must not race on
 
 
 def compile(
@@ -97,7 +96,7 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
 def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Executable:
     key = {"shapes": sorted(shapes.items()), "target": settings.target, "threads": settings.threads}
     entry = None if source.digest is None or values else cache.entry_for(source=source.digest, **key)
-    with _compiling:
+    with compiling():
         built = cache.load(entry, source.folder) if entry else None
         if built is None:
             from einfuse._build.pipeline import build

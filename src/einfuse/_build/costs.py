@@ -1,7 +1,5 @@
 """What a launch costs, as indices over the sizes. The runtime shares work by it, and reports show it."""
 
-import functools
-
 from einfuse._expr.index import ZERO, Index, minimum
 from einfuse._expr.scalar import Op, postorder
 from einfuse._lower.launches import Launch
@@ -11,7 +9,6 @@ from einfuse._tensor.patterns import instructions, points
 _BYTES_A_CYCLE = 16
 
 
-@functools.lru_cache(maxsize=256)
 def launch_costs(launch: Launch, target: Target) -> tuple[Index, Index, Index]:
     """Cycles on one core, floating-point operations, and bytes of memory read or written."""
     work = flops = traffic = ZERO

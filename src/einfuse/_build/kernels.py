@@ -1,79 +1,104 @@
 """Schedules, lowers and compiles each distinct kernel once."""
 
+import functools
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+import xxhash
 
 from einfuse._autoschedule.choose import Variant, default_schedules
 from einfuse._base.machine_code import object_code
+from einfuse._build.costs import launch_costs
+from einfuse._build.in_place import overwritable
 from einfuse._build.settings import Settings
+from einfuse._build.workers import Workers
 from einfuse._codegen.llvm_ir import emit
-from einfuse._expr.index import Index
-from einfuse._lower.launches import Launch, lower
+from einfuse._expr.index import Index, Size
+from einfuse._lower.launches import Launch, lower, temporaries
 from einfuse._runtime.plan import Code
 from einfuse._schedule.nest import Nest
 from einfuse._schedule.steps import replay
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Stage
-from einfuse._tensor.kernel import Kernel
+from einfuse._tensor.kernel import Kernel, Param
 from einfuse._tensor.patterns import axes_in, points
+
+_UNNAMED = "unnamed_kernel"
+
+
+@dataclass(frozen=True)
+class CompiledLaunch:
+    """All that linking needs of a launch. `overwritable` pairs a result with an operand whose memory it could take."""
+
+    code: Code
+    buffers: tuple[str, ...]
+    written: frozenset[str]
+    sizes: tuple[Size, ...]
+    tasks: Index
+    scratch_bytes: Index
+    costs: tuple[Index, Index, Index]
+    overwritable: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """One variant of a kernel. The stages in `folded` are constants; `codes` numbers the code of each launch."""
+    """One variant of a kernel. The stages in `folded` are constants, and `temporaries` pass between its launches."""
 
-    nest: Nest
     chosen: Index
     folded: tuple[Stage, ...]
-    launches: tuple[Launch, ...]
-    codes: tuple[int, ...]
+    temporaries: tuple[Param, ...]
+    launches: tuple[CompiledLaunch, ...]
 
 
-class CodeFactory:
-    """LLVM works on one function, in a thread of its own, while Python lowers the next."""
-
-    def __init__(self, target: Target, executor: ThreadPoolExecutor) -> None:
-        self.target, self._executor = target, executor
-        self._codes: list[Future[Code]] = []
-
-    def compile(self, kernel: Kernel, variant: Variant) -> Compiled:
-        nest = replay(kernel, variant.steps)
-        folded = _constant_stages(nest)
-        launches = lower(nest, self.target.lanes, {stage.name for stage in folded})
-        numbers = range(len(self._codes), len(self._codes) + len(launches))
-        for number, launch in zip(numbers, launches, strict=True):
-            symbol = f"kernel{number}"
-            stages = "\n".join(repr(block.stage) for block in launch.blocks)
-            described = Code(symbol, b"", b"", stages, repr(Nest(nest.params, launch.blocks)))
-            self._codes.append(
-                self._executor.submit(self._assemble, described, emit(launch.function, symbol, self.target))
-            )
-        return Compiled(nest, variant.chosen, folded, tuple(launches), tuple(numbers))
-
-    def _assemble(self, code: Code, source: str) -> Code:
-        binary = object_code(source, self.target.triple, self.target.cpu)
-        return replace(code, binary=binary, source=zlib.compress(source.encode(), 1))
-
-    def results(self) -> list[Future[Code]]:
-        return self._codes
+def compile_kernels(kernels: Sequence[Kernel], settings: Settings, workers: Workers) -> dict[Kernel, list[Compiled]]:
+    longest_first = sorted(kernels, key=lambda kernel: -len(kernel.text))
+    jobs = [functools.partial(compile_kernel, kernel, settings.target, settings.threads) for kernel in longest_first]
+    compiled = workers.run(jobs, lambda done: settings.report("compiling kernels", done, len(jobs)))
+    return dict(zip(longest_first, compiled, strict=True))
 
 
-def compile_kernels(kernels: Sequence[Kernel], settings: Settings) -> tuple[dict[Kernel, list[Compiled]], list[Code]]:
-    compiled, codes = {}, []
-    with ThreadPoolExecutor(1) as executor:
-        factory = CodeFactory(settings.target, executor)
-        for done, kernel in enumerate(kernels):
-            settings.report("scheduling kernels", done, len(kernels))
-            compiled[kernel] = [
-                factory.compile(kernel, variant)
-                for variant in default_schedules(kernel, settings.target, settings.threads)
-            ]
-        for done, future in enumerate(factory.results()):
-            settings.report("generating code", done, len(factory.results()))
-            codes.append(future.result())
-    return compiled, codes
+def compile_kernel(kernel: Kernel, target: Target, threads: int) -> list[Compiled]:
+    return [compile_variant(kernel, variant, target) for variant in default_schedules(kernel, target, threads)]
+
+
+def compile_variant(kernel: Kernel, variant: Variant, target: Target) -> Compiled:
+    nest = replay(kernel, variant.steps)
+    launches = [
+        CompiledLaunch(
+            _code(nest, launch, target),
+            tuple(buffer.name for buffer in launch.function.buffers),
+            launch.written,
+            launch.function.sizes,
+            launch.function.tasks,
+            launch.function.scratch_bytes,
+            launch_costs(launch, target),
+            tuple(overwritable(kernel, nest, launch.blocks)),
+        )
+        for launch in launches_of(nest, target)
+    ]
+    return Compiled(variant.chosen, _constant_stages(nest), tuple(temporaries(nest)), tuple(launches))
+
+
+def launches_of(nest: Nest, target: Target) -> list[Launch]:
+    return lower(nest, target.lanes, {stage.name for stage in _constant_stages(nest)})
+
+
+def source_of(launch: Launch, target: Target) -> tuple[str, str]:
+    """The launch's symbol and its LLVM IR. The symbol is a digest, so launches that come out alike share their code."""
+    source = emit(launch.function, _UNNAMED, target)
+    symbol = "kernel_" + xxhash.xxh3_128_hexdigest((source + _stages_text(launch)).encode())
+    return symbol, source.replace(_UNNAMED, symbol)
+
+
+def _stages_text(launch: Launch) -> str:
+    return "\n".join(repr(block.stage) for block in launch.blocks)
+
+
+def _code(nest: Nest, launch: Launch, target: Target) -> Code:
+    symbol, source = source_of(launch, target)
+    binary, schedule = object_code(source, target.triple, target.cpu), repr(Nest(nest.params, launch.blocks))
+    return Code(symbol, binary, zlib.compress(source.encode(), 1), _stages_text(launch), schedule)
 
 
 def _constant_stages(nest: Nest) -> tuple[Stage, ...]:

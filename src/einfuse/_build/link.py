@@ -5,13 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from einfuse._base.dtypes import Array
-from einfuse._build.costs import launch_costs
-from einfuse._build.in_place import overwritable
-from einfuse._build.kernels import Compiled
+from einfuse._build.kernels import Compiled, CompiledLaunch
 from einfuse._build.weights import Weights
 from einfuse._expr.index import Index, Size
 from einfuse._fuse.extract import Instance
-from einfuse._lower.launches import Launch, temporaries
 from einfuse._runtime.plan import Call, Code, Plan, Port, Temporary, sizes_of
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Constant, Program, Tensor
@@ -36,8 +33,7 @@ _PORT, _CONSTANT, _TEMPORARY = range(3)
 class _Pending:
     instance: Instance
     variant: Compiled
-    launch: Launch
-    code: int
+    launch: CompiledLaunch
     memories: dict[str, _Memory]
     phase: int
 
@@ -46,7 +42,6 @@ def link_program(
     program: Program,
     instances: Sequence[Instance],
     compiled: Mapping[Kernel, Sequence[Compiled]],
-    codes: Sequence[Code],
     target: Target,
     threads: int,
 ) -> tuple[Plan, Array]:
@@ -66,6 +61,8 @@ def link_program(
     feeds = tuple(Port(tensor.name, tensor.dtype, tensor.shape) for tensor in program.inputs)
     starts = (0, len(ports), len(ports) + len(weights.offsets))
     size_slots = {size: starts[_TEMPORARY] + len(held) + place for place, size in enumerate(sizes_of(feeds))}
+    codes = {entry.launch.code.symbol: entry.launch.code for entry in pending}
+    numbers = {symbol: number for number, symbol in enumerate(codes)}
     plan = Plan(
         target,
         threads,
@@ -74,8 +71,8 @@ def link_program(
         program.guards,
         tuple(weights.offsets),
         tuple(Temporary(m.bytes, min(m.uses), max(m.uses)) for m in held if m.bytes is not None),
-        tuple(codes),
-        tuple(_call(entry, starts, size_slots, target) for entry in pending),
+        tuple(codes.values()),
+        tuple(_call(entry, numbers[entry.launch.code.symbol], starts, size_slots) for entry in pending),
     )
     return plan, weights.assemble()
 
@@ -90,15 +87,15 @@ def _launches(
     constants = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Constant)}
     local = {
         param.name: _Memory(_TEMPORARY, bytes=param.size * param.dtype.bytes * variant.chosen)
-        for param in temporaries(variant.nest)
+        for param in variant.temporaries
     }
     for stage in variant.folded:
         operands = {operand: constants[operand.name] for operand in stage.operands}
         local[stage.name] = _Memory(_CONSTANT, weights.add(stage, operands))
     found = []
-    for launch, code in zip(variant.launches, variant.codes, strict=True):
+    for launch in variant.launches:
         used = {}
-        for name in (buffer.name for buffer in launch.function.buffers):
+        for name in launch.buffers:
             if name in constants:
                 used[name] = _Memory(_CONSTANT, weights.add(constants[name], {}))
             else:
@@ -108,7 +105,7 @@ def _launches(
             memory.uses.append(phase)
             if name in launch.written:
                 memory.written = phase
-        found.append(_Pending(instance, variant, launch, code, used, phase))
+        found.append(_Pending(instance, variant, launch, used, phase))
     return found
 
 
@@ -125,7 +122,7 @@ def _reuse_in_place(pending: Sequence[_Pending]) -> None:
 
     donors: dict[_Memory, list[_Memory]] = {}
     for entry in pending:
-        pairs = list(overwritable(entry.instance.kernel, entry.variant.nest, entry.launch.blocks))
+        pairs = entry.launch.overwritable
         for name in sorted(entry.launch.written & entry.memories.keys()):
             found = [
                 entry.memories[operand] for result, operand in pairs if result == name and operand in entry.memories
@@ -145,16 +142,16 @@ def _reuse_in_place(pending: Sequence[_Pending]) -> None:
         entry.memories.update({name: merged.get(memory, memory) for name, memory in entry.memories.items()})
 
 
-def _call(entry: _Pending, starts: Sequence[int], size_slots: Mapping[Size, int], target: Target) -> Call:
-    function = entry.launch.function
+def _call(entry: _Pending, code: int, starts: Sequence[int], size_slots: Mapping[Size, int]) -> Call:
+    launch = entry.launch
     slots = [starts[memory.kind] + memory.slot for memory in entry.memories.values()]
     return Call(
-        entry.code,
-        (*slots, *(size_slots[size] for size in function.sizes)),
+        code,
+        (*slots, *(size_slots[size] for size in launch.sizes)),
         entry.phase,
-        function.tasks * entry.variant.chosen,
-        function.scratch_bytes,
-        *launch_costs(entry.launch, target),
+        launch.tasks * entry.variant.chosen,
+        launch.scratch_bytes,
+        *launch.costs,
         entry.instance.origins,
         entry.instance.boundary,
     )

@@ -13,7 +13,12 @@ from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
 from einfuse._runtime.plan import Plan
+from einfuse._target.host import usable_cores
 from einfuse._tensor.ir import Program
+from einfuse._build.workers import Workers
+
+_TENSORS_A_WORKER = 100  # fewer are compiled before a worker has started
+_MOST_WORKERS = 15
 
 
 def rewrite(program: Program, settings: Settings) -> Program:
@@ -34,8 +39,9 @@ def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]
 def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
     """The plan and its weights."""
     settings.report("fusing")
-    program, instances = fuse(rewrite(program, settings), settings)
-    kernels = list(dict.fromkeys(instance.kernel for instance in instances))
-    compiled, codes = compile_kernels(kernels, settings)
+    with Workers(min(usable_cores() - 1, len(program.tensors) // _TENSORS_A_WORKER, _MOST_WORKERS)) as workers:
+        program, instances = fuse(rewrite(program, settings), settings)
+        kernels = list(dict.fromkeys(instance.kernel for instance in instances))
+        compiled = compile_kernels(kernels, settings, workers)
     settings.report("packing weights")
-    return link_program(program, instances, compiled, codes, settings.target, settings.threads)
+    return link_program(program, instances, compiled, settings.target, settings.threads)

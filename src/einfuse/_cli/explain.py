@@ -97,17 +97,20 @@ def _part(program: Program, origins: Collection[str]) -> str:
 
 def _loops(subject: Subject) -> dict[int, str]:
     """By the number of its code, the loop IR of each launch."""
-    from einfuse._build.kernels import compile_kernels
+    from einfuse._autoschedule.choose import default_schedules
+    from einfuse._build.kernels import launches_of, source_of
     from einfuse._build.pipeline import fuse
+    from einfuse._schedule.steps import replay
 
-    _, instances = fuse(_program(subject, Form.REWRITTEN), subject.settings)
-    compiled, _ = compile_kernels(list(dict.fromkeys(instance.kernel for instance in instances)), subject.settings)
-    return {
-        code: repr(launch.function)
-        for variants in compiled.values()
-        for variant in variants
-        for code, launch in zip(variant.codes, variant.launches, strict=True)
+    settings = subject.settings
+    _, instances = fuse(_program(subject, Form.REWRITTEN), settings)
+    texts = {
+        source_of(launch, settings.target)[0]: repr(launch.function)
+        for kernel in {instance.kernel for instance in instances}
+        for variant in default_schedules(kernel, settings.target, settings.threads)
+        for launch in launches_of(replay(kernel, variant.steps), settings.target)
     }
+    return {number: texts[code.symbol] for number, code in enumerate(subject.executable.plan.codes)}
 
 
 def text_of(report: Report) -> str:

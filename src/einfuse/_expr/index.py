@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
 
+from einfuse._expr.memo import remembered
+
 LARGEST_SIZE = 1 << 47  # no address space holds a longer axis
 _PROOF_DEPTH = 10
 _LONGEST_KEY = 200
@@ -285,6 +287,7 @@ class Index:
                     yield from atom.a.atoms()
                     yield from atom.b.atoms()
 
+    @remembered
     def separate(self, atom: Atom) -> tuple[Index, Index]:
         """`(c, rest)` with `self == c * atom + rest`. Either may still hold `atom` nested in another."""
         inside, outside = [], []
@@ -296,6 +299,7 @@ class Index:
                 outside.append((monomial, coefficient))
         return Index.from_terms(inside), Index._make(tuple(outside), self.offset)
 
+    @remembered
     def stride(self, var: Var) -> Index | None:
         """How much this index grows when `var` grows by one; None unless that is the same everywhere."""
         if var not in self.vars:
@@ -336,6 +340,7 @@ class Index:
             total += term
         return total
 
+    @remembered
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, int):
             return Index._make(self.terms, self.offset + other)
@@ -343,6 +348,7 @@ class Index:
             return Index._make(self.terms or other.terms, self.offset + other.offset)
         return Index.from_terms(self.terms + other.terms, self.offset + other.offset)
 
+    @remembered
     def __mul__(self, other: IndexLike) -> Index:
         if not isinstance(other, int):
             if self.value is not None:
@@ -419,6 +425,7 @@ def maximum(a: IndexLike, b: IndexLike) -> Index:
     return _extreme(Max, as_index(a), as_index(b), -1)
 
 
+@remembered
 def _extreme(kind: type[Min | Max], a: Index, b: Index, sign: int) -> Index:
     gap = (b - a) * sign
     if is_nonneg(gap):
@@ -464,6 +471,7 @@ def _inner_factor(a: Index, b: Index) -> tuple[Index, Index, Index] | None:
     return None
 
 
+@remembered
 def _floor_divide(a: Index, b: Index) -> Index:
     if b.hi <= 1:
         return a
@@ -486,6 +494,7 @@ def _floor_divide(a: Index, b: Index) -> Index:
     return quotient + FloorDiv(rest, b).index
 
 
+@remembered
 def _modulo(a: Index, b: Index) -> Index:
     if b.hi <= 1:
         return ZERO
@@ -504,6 +513,7 @@ def _modulo(a: Index, b: Index) -> Index:
     return Mod(rest, b).index
 
 
+@remembered
 def recombine(index: Index) -> Index:
     """`i // n * n + i % n` -> `i`: undo the splitting of an index, wherever that leaves fewer divisions."""
 

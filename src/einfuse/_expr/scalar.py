@@ -26,9 +26,10 @@ class Source(Protocol):
 class Expr:
     """A value of type `dtype`, computed from the values `args` and the integers `indices`."""
 
-    __slots__ = ("__weakref__", "args", "digest", "dtype", "indices", "sources", "vars")
+    __slots__ = ("__weakref__", "_fields", "args", "digest", "dtype", "indices", "sources", "vars")
     _interned: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
+    _fields: tuple[Any, ...]
     dtype: DType
     args: tuple[Expr, ...]
     indices: tuple[Index, ...]
@@ -40,7 +41,7 @@ class Expr:
         found: Self | None = Expr._interned.get((cls, *fields))
         if found is None:
             found = super().__new__(cls)
-            Expr._interned[cls, *fields] = found
+            Expr._interned[cls, *fields], found._fields = found, fields
             found.args, found.indices, found.vars, found.sources = (), (), frozenset(), frozenset()
             found.digest = zlib.crc32(found._define(*fields).encode())
             index: Index
@@ -58,6 +59,9 @@ class Expr:
     def _define(self, *fields: Any) -> str:
         """Set the node's fields, and return a label that tells it from others with the same children."""
         raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._fields
 
     def children(self) -> Sequence[Expr]:
         """`args`, and the values that `indices` look up."""
@@ -195,6 +199,9 @@ class Lookup(Atom):
 
     def __repr__(self) -> str:
         return f"checked({self.value}, {self.extent})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lookup, (self.value, self.extent)
 
 
 def postorder(

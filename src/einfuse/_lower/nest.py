@@ -7,8 +7,8 @@ unrolled or vectorized. If reduction loops lie outside that run too, the totals 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from einfuse._expr import build
 from einfuse._expr.build import TRUE
@@ -27,8 +27,7 @@ from einfuse._schedule.regions import Span, Spans, regions_inside, whole
 Loops = tuple[Loop, ...]
 
 
-@dataclass(frozen=True)
-class _Frame:
+class _Frame(NamedTuple):
     """A position in the loops of one block."""
 
     block: Block
@@ -47,7 +46,7 @@ class _Frame:
     last_lane: Index | None = None
 
     def at(self, axis: int, span: Span) -> _Frame:
-        return replace(self, spans=(*self.spans[:axis], span, *self.spans[axis + 1 :]))
+        return self._replace(spans=(*self.spans[:axis], span, *self.spans[axis + 1 :]))
 
     @property
     def corner(self) -> dict[Var, Index]:
@@ -99,7 +98,7 @@ class NestLowering:
 
         def carried(at: _Frame) -> list[Statement]:
             spatial = tuple(loop for loop in loops[first:] if not block.reduces(loop))
-            clear = self._loops(replace(at, hosts=False), spatial, lambda to: [Write(to.place(), _identity(block))])
+            clear = self._loops(at._replace(hosts=False), spatial, lambda to: [Write(to.place(), _identity(block))])
             return clear + self._loops(at, loops[first:inner], lambda to: self._accumulate(to, loops[inner:], True))
 
         return self._loops(frame, loops[:first], carried)
@@ -141,8 +140,8 @@ class NestLowering:
             return [Write(at.place(), reducer.combine(at.place(), value) if resume and across else value)]
 
         def statements() -> list[Statement]:
-            inside = replace(frame, in_registers=True, register=())
-            work, around = self._loops(inside, loops, update), replace(inside, hosts=False)
+            inside = frame._replace(in_registers=True, register=())
+            work, around = self._loops(inside, loops, update), inside._replace(hosts=False)
             return self._loops(around, spatial, begin) + work + self._loops(around, spatial, finish)
 
         return guarded(build.all_of(build.less(0, frame.spans[loop.axis].extent) for loop in spatial), statements)
@@ -176,7 +175,7 @@ class NestLowering:
             at = frame.at(loop.axis, part)
             if window is not None:
                 first, end = (task - number * inner_tasks for task in frame.tasks)
-                at = replace(at, tasks=(maximum(first, 0), minimum(end, inner_tasks)))
+                at = at._replace(tasks=(maximum(first, 0), minimum(end, inner_tasks)))
             return enter(at)
 
         following = next((x for x in block.loops[block.position(loop.name) + 1 :] if x.axis == loop.axis), None)
@@ -198,7 +197,7 @@ class NestLowering:
         statements: list[Statement] = []
         for piece in pieces:
             moved = piece.spans[block.stage.rank - 1] != frame.spans[block.stage.rank - 1]
-            at = replace(frame, spans=piece.spans, body=piece.body, stores_whole=frame.stores_whole and not moved)
+            at = frame._replace(spans=piece.spans, body=piece.body, stores_whole=frame.stores_whole and not moved)
             statements += guarded(piece.condition, partial(self._loops, at, loops, leaf))
         return statements
 
@@ -213,8 +212,7 @@ class NestLowering:
             extent = ONE if step == 1 else minimum(step, span.extent - offset)
             start = span.start + offset
             part = Span(start, extent, loop.step) if extent.value is None else Span.exactly(start, extent)
-            yield replace(
-                frame.at(loop.axis, part),
+            yield frame.at(loop.axis, part)._replace(
                 register=frame.register if frame.block.reduces(loop) else (*frame.register, place),
                 row=Row(frame.block.stage.all_axes[loop.axis], place, count) if is_row else None,
             )
@@ -233,7 +231,7 @@ class NestLowering:
             tail = build.less(offset, span.extent) if lane else TRUE
             at = frame.at(loop.axis, Span.exactly(span.start + offset, ONE))
             last = minimum(active - 1, span.extent - first - 1) if not first or tail is TRUE else None
-            yield replace(at, lane=lane, tail=tail, last_lane=last, register=(*frame.register, chunk))
+            yield at._replace(lane=lane, tail=tail, last_lane=last, register=(*frame.register, chunk))
 
     def _guests(self, frame: _Frame, loop: Loop) -> tuple[list[Statement], _Frame]:
         """The prefetches and stages at the top of a loop's body, and the frame in which those stages can be read."""
@@ -251,7 +249,7 @@ class NestLowering:
         for guest in guests:
             spans, spills = regions[guest.name], guest.name in tiles.spilling
             statements += self._block(_Frame(guest, guest.stage.body, spans, storages, tiles.top, spills))
-        return statements, replace(frame, storages=storages, scratch_top=tiles.top)
+        return statements, frame._replace(storages=storages, scratch_top=tiles.top)
 
 
 def _assign(frame: _Frame) -> list[Statement]:

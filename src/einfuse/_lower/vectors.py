@@ -1,10 +1,10 @@
 """Vector accesses that are not contiguous, and reductions across lanes, as loads and shuffles."""
 
-import functools
 from collections.abc import Sequence
 
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import Index, minimum
+from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Expr
 from einfuse._loops.ir import Buffer, Lane, Load, Shuffle
 from einfuse._lower.storage import power_of_two_above
@@ -28,7 +28,7 @@ def strided(buffer: Buffer, first: Index, stride: int, lane: Lane) -> Expr:
     return Shuffle(run, run, picks, lane)
 
 
-@functools.lru_cache(maxsize=16)
+@remembered
 def transposed(buffer: Buffer, first: Index, stride: Index, lane: Lane, last: Index, count: int) -> list[Expr]:
     """For each `j < count`, the vector of `buffer[first + min(lane, last) * stride + j]`, from one load a lane."""
     width = power_of_two_above(count)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from einfuse._base.dtypes import DType
 from einfuse._expr.index import Axis, Index
+from einfuse._expr.scalar import postorder
 from einfuse._tensor.ir import Stage, Tensor
 
 
@@ -55,6 +56,10 @@ class Kernel:
         ]
         sharing = f"{', '.join(self.aligned)} share {self.shared} axes"
         return "\n".join([*map(repr, self.params), *map(repr, self.stages), *stores, sharing])
+
+    def __getstate__(self) -> dict[str, object]:
+        """Pickling each node after its children keeps the pickler from recursing down a long expression."""
+        return {"nodes": list(postorder(stage.body for stage in self.stages))} | vars(self)
 
 
 def handle(stage: Stage) -> Tensor:
