@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import TARGETS, compile_scheduled, guarded
@@ -72,7 +73,7 @@ def edge_values(dtype):
         }
         values |= {2049, 65519, 65520, 2**24 + 1, 2**53 + 1, 2**62 + 2**38 + 1}
         return np.array(sorted(value for value in values if low <= value <= high), dtype.numpy)
-    limits = np.finfo(dtype.numpy)
+    limits = ml_dtypes.finfo(dtype.numpy)
     values = [
         0,
         1,
@@ -111,10 +112,10 @@ def reference(name, *args):
 
 def ulps(actual, exact):
     """The error in units of the last place. Results that are flushed to zero have none."""
-    limits = np.finfo(actual.dtype)
+    limits = ml_dtypes.finfo(actual.dtype)
     with np.errstate(all="ignore"):
         rounded = exact.astype(actual.dtype)
-        unit = np.ldexp(float(limits.eps) / 2, np.frexp(np.maximum(np.abs(exact), limits.tiny))[1])
+        unit = np.ldexp(float(limits.eps) / 2, np.frexp(np.maximum(np.abs(exact), limits.tiny).astype(float))[1])
         error = np.where(np.isfinite(rounded), np.abs(actual - exact.astype(np.float64)) / unit, np.inf)
     flushed = (actual == 0) & (np.abs(exact) <= limits.tiny) & (actual.dtype != np.float16)
     same = (actual == rounded) & (~np.isfinite(rounded) | (exact == rounded)) | np.isnan(actual) & np.isnan(exact)
@@ -123,7 +124,7 @@ def ulps(actual, exact):
 
 def assert_operator(name, actual, args, allowed=None):
     expected = reference(name, *args)
-    if actual.dtype.kind != "f":
+    if not DType.of(actual.dtype).is_float:
         wrong = actual != expected
     else:
         if allowed is None and name in LIBRARY:
@@ -138,7 +139,7 @@ def assert_operator(name, actual, args, allowed=None):
 
 
 def operators_on(dtype, arity):
-    return [name for name, op in OPERATORS.items() if op.arity == arity and dtype.numpy.kind in op.kinds]
+    return [name for name, op in OPERATORS.items() if op.arity == arity and dtype.kind in op.kinds]
 
 
 def grid(dtype, arity):

@@ -117,7 +117,7 @@ def _converted(value: Any, feed: Port) -> Array:
         else:
             array = np.asarray(value)
             is_plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
-            if is_plain and (not array.size or array.dtype.kind in _PLAIN_KINDS[feed.dtype.numpy.kind]):
+            if is_plain and (not array.size or array.dtype.kind in _PLAIN_KINDS[feed.dtype.kind]):
                 array = np.asarray(value, feed.dtype.numpy)
     except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None

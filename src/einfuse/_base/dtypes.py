@@ -6,6 +6,7 @@ import enum
 import math
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -28,6 +29,7 @@ class DType(enum.Enum):
     UINT32 = "uint32"
     UINT64 = "uint64"
     FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
 
@@ -38,7 +40,9 @@ class DType(enum.Enum):
         self.numpy: np.dtype[Any] = np.dtype(name)
         self.bytes: int = self.numpy.itemsize
         self.bits = 8 * self.bytes
-        self.is_float: bool = self.numpy.kind == "f"
+        self.kind: str = "f" if "float" in name else self.numpy.kind  # to NumPy, bfloat16 is of no kind
+        self.is_float: bool = self.kind == "f"
+        self.is_half: bool = self.is_float and self.bits == 16
         self.is_integer: bool = self.numpy.kind in "iu"
         self.is_signed: bool = self.numpy.kind == "i"
 
@@ -62,7 +66,7 @@ class DType(enum.Enum):
     @property
     def accumulator(self) -> DType:
         """The type in which arithmetic on this one is done."""
-        return DType.FLOAT32 if self is DType.FLOAT16 else self
+        return DType.FLOAT32 if self.is_half else self
 
     @staticmethod
     def of(dtype: DTypeLike) -> DType:

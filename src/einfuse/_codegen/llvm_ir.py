@@ -65,7 +65,7 @@ def _operands(node: Expr) -> Sequence[Expr]:
 
 def _fusable_product(node: Op) -> Op | None:
     """Only sums take a fused multiply: in `a * b - max(a * b)` both products must be rounded alike."""
-    if node.name == "add" and node.dtype.is_float:
+    if node.name == "add" and node.dtype.is_float and not node.dtype.is_half:
         for arg in reversed(node.args):
             if isinstance(arg, Op) and arg.name == "mul":
                 return arg
@@ -160,6 +160,8 @@ class _Emitter:
             case ir.Load():
                 value = self.memory.load(self._access(node))
                 return text.binary("icmp ne", value, constant(0, "i8")) if node.dtype is DType.BOOL else value
+            case Const(dtype=DType.BFLOAT16):
+                return constant(int.from_bytes(node.bits, "little"), element_type(node.dtype))
             case Const():
                 return constant(node.value, element_type(node.dtype))
             case ir.Shuffle():

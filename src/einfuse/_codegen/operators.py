@@ -24,11 +24,20 @@ def emit_operator(text: Text, node: Op, args: list[Value]) -> Value:
             return text.convert("bitcast", args[0], element_type(node.dtype))
         case "cast":
             return emit_cast(text, args[0], dtype, node.dtype)
+    if dtype is DType.BFLOAT16:
+        result = _float(text, node, [_from_bfloat(text, arg) for arg in args])
+        return _to_bfloat(text, result) if node.dtype is dtype else result
     return _float(text, node, args) if dtype.is_float else _integer(text, node.name, args, dtype)
 
 
 def emit_cast(text: Text, value: Value, source: DType, target: DType) -> Value:
-    element = element_type(target)
+    element, single = element_type(target), DType.FLOAT32
+    if source is DType.BFLOAT16:
+        value, source = _from_bfloat(text, value), single
+    if source is target:
+        return value
+    if target is DType.BFLOAT16:
+        return _to_bfloat(text, emit_cast(text, value, source, single))
     if target is DType.BOOL:
         return text.binary("fcmp une" if source.is_float else "icmp ne", value, constant(0, value.element))
     if source.is_float and target.is_float:
@@ -44,6 +53,20 @@ def emit_cast(text: Text, value: Value, source: DType, target: DType) -> Value:
         return value
     widens = source is DType.BOOL or target.bits > source.bits
     return text.convert(("sext" if source.is_signed else "zext") if widens else "trunc", value, element)
+
+
+def _from_bfloat(text: Text, bits: Value) -> Value:
+    return text.convert("bitcast", text.binary("shl", text.convert("zext", bits, "i32"), constant(16, "i32")), "float")
+
+
+def _to_bfloat(text: Text, single: Value) -> Value:
+    """Rounds to the nearest, and ties to even. A NaN is made quiet, or it could lose every bit that marks it."""
+    bits, sixteen = text.convert("bitcast", single, "i32"), constant(16, "i32")
+    odd = text.binary("and", text.binary("lshr", bits, sixteen), constant(1, "i32"))
+    rounded = text.binary("add", text.binary("add", bits, odd), constant(0x7FFF, "i32"))
+    quiet = text.binary("or", bits, constant(1 << 22, "i32"))
+    chosen = text.select(text.binary("fcmp uno", single, single), quiet, rounded)
+    return text.convert("trunc", text.binary("lshr", chosen, sixteen), "i16")
 
 
 def _float(text: Text, node: Op, args: list[Value]) -> Value:

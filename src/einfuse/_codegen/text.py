@@ -13,7 +13,7 @@ _FLOATS = {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double
 
 
 def element_type(dtype: DType) -> str:
-    """In registers. In memory a bool takes a byte."""
+    """In registers. In memory a bool takes a byte. A bfloat16 is held as its bits."""
     return "i1" if dtype is DType.BOOL else _FLOATS.get(dtype) or f"i{dtype.bits}"
 
 

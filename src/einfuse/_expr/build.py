@@ -132,7 +132,7 @@ def apply(name: str, *operands: Operand) -> Expr:
     """One of `OPERATORS` on operands of one type. A plain number takes the type of the others."""
     operator, args = OPERATORS[name], _same_type(name, operands)
     dtype = args[0].dtype
-    if dtype.numpy.kind not in operator.kinds or len(args) != operator.arity:
+    if dtype.kind not in operator.kinds or len(args) != operator.arity:
         raise ProgramError(f"{name} is not defined on {len(args)} operand(s) of type {dtype}")
     result = DType.BOOL if operator.is_comparison else dtype
     constants = [arg for arg in args if isinstance(arg, Const)]

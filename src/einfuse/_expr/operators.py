@@ -28,7 +28,7 @@ class Operator:
 
 
 def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
 def _erf(x: Array) -> Array:

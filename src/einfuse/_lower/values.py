@@ -107,12 +107,11 @@ class Values(Mapper):
         return Lookup(Checked(value, extent, mask), extent).index if extent is not ZERO else _always_fails(value, mask)
 
     def op(self, node: Op, args: list[Expr]) -> Expr:
-        half = DType.FLOAT16
-        if node.name == "cast" and half in (node.dtype, args[0].dtype):
+        if node.name == "cast" and (node.dtype.is_half or args[0].dtype.is_half):
             return cast(_to_single(args[0]), node.dtype)
         if node.name in ("cast", "bitcast", "select"):
             return build.rebuild(node, args)
-        if args[0].dtype is half:
+        if args[0].dtype.is_half:
             return cast(_arithmetic(node.name, [cast(arg, DType.FLOAT32) for arg in args]), node.dtype)
         return _arithmetic(node.name, args)
 

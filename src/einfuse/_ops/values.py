@@ -4,6 +4,7 @@ import itertools
 import math
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 
 from einfuse._base.dtypes import Array, DType
@@ -117,7 +118,7 @@ def _needs_pinning(value: object) -> UnsupportedError:
 
 def _exact_range(dtype: DType) -> tuple[int, int]:
     if dtype.is_float:
-        limit = 2 << np.finfo(dtype.numpy).nmant
+        limit = 2 << ml_dtypes.finfo(dtype.numpy).nmant
         return -limit, limit
     return int(dtype.lowest), min(int(dtype.highest), int(DType.INT64.highest))
 

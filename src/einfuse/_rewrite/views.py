@@ -22,7 +22,7 @@ def compose_views(program: Program) -> Program:
         stage = stage.with_body(Mapper(units, read_tensor).expr(stage.body))
         if stage.reducer is None or all(axis in units for axis in stage.reduce_axes):
             return rewriter.dissolve(stage) if _is_view(stage.body) else rewriter.keep(stage)
-        if stage.reducer in (Reducer.SUM, Reducer.PRODUCT) and stage.dtype is DType.FLOAT16:
+        if stage.reducer in (Reducer.SUM, Reducer.PRODUCT) and stage.dtype.is_half:
             total = rewriter.define(stage.with_body(_widened(stage.body)))
             return rewriter.keep(Stage(stage.name, stage.axes, build.cast(total, stage.dtype), origins=stage.origins))
         body, factor = _without_scales(stage)

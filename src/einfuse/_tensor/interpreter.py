@@ -1,7 +1,7 @@
 """Runs the tensor IR in NumPy. It is the reference that compiled code is tested against, and it folds constants.
 
 An expression is evaluated on a grid with one dimension for each axis. A read out of range is an error unless a `When`
-around it rules that point out. float16 sums are taken in float32.
+around it rules that point out. Half-precision sums are taken in float32.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from einfuse._base.dtypes import Array, DType
+from einfuse._base.dtypes import Array
 from einfuse._base.errors import CompilerError, InputError
 from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, Size, Var
 from einfuse._expr.operators import OPERATORS
@@ -175,7 +175,7 @@ class _Grid:
                 return args[0].view(node.dtype.numpy)
             case "select":
                 return np.where(*args)
-        if node.dtype is DType.FLOAT16:
+        if node.dtype.is_half:
             args = [arg.astype(np.float32) for arg in args]
         return OPERATORS[node.name].compute(*args)
 
