@@ -2,7 +2,21 @@
 
 from einfuse import ops
 from einfuse._api.compile import compile
+from einfuse._api.fallback import FallbackWarning
 from einfuse._api.module import Kernel, Module
+from einfuse._api.session import InferenceSession
+from einfuse._api.session_options import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
 from einfuse._base.errors import Error
 
-__all__ = ["Error", "Kernel", "Module", "compile", "ops"]
+__all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "compile", "ops"]
+# So that `import einfuse as onnxruntime` is enough.
+__all__ += ["ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
+__all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]
