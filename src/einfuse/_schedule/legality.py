@@ -17,6 +17,8 @@ def verify(nest: Nest) -> None:
     in_memory = {param.name for param in nest.params} | {x.name for x in nest.blocks if not x.is_in_scratch}
     for block in nest.blocks:
         verify_loops(block)
+        if block.alignments and block.store is not None:
+            raise ScheduleError(f"{block.name} is a result, whose layout is fixed; align a cache_write of it")
         if block.site is not None:
             _verify_site(nest, block, block.site, order)
         for hint in block.hints:
@@ -59,6 +61,24 @@ def verify_loops(block: Block) -> None:
     in_order = [loop.axis for loop in block.loops if loop.axis in serial]
     if in_order != sorted(in_order):
         raise ScheduleError(f"the loops of {block.name} must keep their order: they may store to the same element")
+
+
+def verify_bindings(nest: Nest) -> None:
+    """The rules for a GPU's blocks and threads. They concern visible loops, so the nest must not be realized yet."""
+    for block in nest.blocks:
+        kinds = [loop.kind for loop in block.visible]
+        for place, loop in enumerate(block.visible):
+            if not loop.kind.is_bound:
+                continue
+            name, to_threads = f"{block.name}.{loop.name}", loop.kind.startswith("threadIdx")
+            if loop.kind in kinds[:place] and loop.kind is not Kind.VIRTUAL_THREAD:
+                raise ScheduleError(f"{name} cannot be bound to {loop.kind}: another loop of the stage already is")
+            if block.reduces(loop) and not to_threads:
+                raise ScheduleError(f"{name} is a reduction loop, which only the threads of one block can share")
+            if block.site is not None and not to_threads:
+                raise ScheduleError(f"{name} cannot be bound to {loop.kind}: only the loops of a root stage can")
+            if any(x.kind is Kind.PARALLEL for x in nest.root_of(block).visible):
+                raise ScheduleError(f"{name} is bound for a GPU, but its launch has a parallel loop for a CPU")
 
 
 def _verify_site(nest: Nest, block: Block, site: Site, order: dict[str, int]) -> None:

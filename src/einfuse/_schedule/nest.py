@@ -3,13 +3,16 @@
 Each axis of a stage has a current span, at first its whole region. A loop cuts the span of its axis into tiles of
 `step` and visits them in turn, so tiles need not divide anything: the last one is shorter. An axis's loops run from
 coarse to fine, and its last has step 1.
+
+Fusing neighbouring loops changes no order, so it only changes the names by which later steps see them: the `visible`
+loops. `realize` turns what was said of those into marks on the loops that run.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from einfuse._base.errors import ScheduleError
@@ -23,6 +26,14 @@ class Kind(enum.StrEnum):
     PARALLEL = "parallel"
     UNROLL = "unroll"
     VECTOR = "vectorize"
+    BLOCK_X, BLOCK_Y, BLOCK_Z = "blockIdx.x", "blockIdx.y", "blockIdx.z"
+    THREAD_X, THREAD_Y, THREAD_Z = "threadIdx.x", "threadIdx.y", "threadIdx.z"
+    VIRTUAL_THREAD = "vthread"
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether it maps the loop to a GPU's blocks or threads."""
+        return self not in (Kind.SERIAL, Kind.PARALLEL, Kind.UNROLL, Kind.VECTOR)
 
 
 @dataclass(frozen=True)
@@ -59,12 +70,30 @@ class Hint:
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """The neighbouring loops `members`, counted through as one, and the `pieces` into which that count is split."""
+
+    members: tuple[str, ...]
+    pieces: tuple[Loop, ...]
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The stride of `axis` is padded to `offset` modulo `factor`."""
+
+    axis: int
+    factor: int
+    offset: int
+
+
+@dataclass(frozen=True)
 class Block:
     """A stage with its loops and its place.
 
     With no `site` it is a root, and a launch of its own. At a site it computes just what is read there, into scratch,
     unless it `follows` the host: then its axis `i` takes the span of the host's axis `follows[i]`, where that is not
-    None, and it writes to memory as a root does.
+    None, and it writes to memory as a root does. `unrolling` has a loop, and the most steps of an inner nest within it
+    that are unrolled unasked. `scope` says who shares its scratch on a GPU.
     """
 
     stage: Stage
@@ -73,6 +102,10 @@ class Block:
     site: Site | None = None
     follows: tuple[int | None, ...] | None = None
     hints: tuple[Hint, ...] = ()
+    fusions: tuple[Fusion, ...] = ()
+    unrolling: tuple[str, int] | None = None
+    alignments: tuple[Alignment, ...] = ()
+    scope: str = "local"
 
     @staticmethod
     def of(stage: Stage, store: Store | None = None) -> Block:
@@ -96,13 +129,48 @@ class Block:
     def reduces(self, loop: Loop) -> bool:
         return loop.axis >= self.stage.rank
 
+    @property
+    def visible(self) -> tuple[Loop, ...]:
+        """The loops that steps name: those that run, with the pieces of each fusion in place of its members."""
+        if not self.fusions:
+            return self.loops
+        shown = {name: () if at else f.pieces for f in self.fusions for at, name in enumerate(f.members)}
+        return tuple(piece for loop in self.loops for piece in shown.get(loop.name, (loop,)))
+
+    def find(self, loop: str) -> Loop:
+        for candidate in self.visible:
+            if candidate.name == loop:
+                return candidate
+        raise ScheduleError(f"{self.name} has no loop {loop!r}; its loops are {[x.name for x in self.visible]}")
+
+    def fusion_of(self, loop: str) -> Fusion | None:
+        return next((f for f in self.fusions if any(piece.name == loop for piece in f.pieces)), None)
+
+    def body_of(self, loop: str) -> str:
+        """The running loop whose body is that of a visible one."""
+        fusion = self.fusion_of(loop)
+        if fusion is not None and loop != fusion.pieces[-1].name:
+            raise ScheduleError(f"an iteration of {self.name}.{loop} is not a box, so nothing can be placed in it")
+        return fusion.members[-1] if fusion else loop
+
+    def strides(self, extents: Sequence[Index]) -> tuple[list[Index], Index]:
+        """Row-major strides for a buffer of these extents, padded as `alignments` ask, and its size."""
+        strides, size = [ONE] * len(extents), ONE
+        for axis in reversed(range(len(extents))):
+            for alignment in self.alignments:
+                if alignment.axis == axis:
+                    size += (alignment.offset - size) % alignment.factor
+            strides[axis], size = size, size * extents[axis]
+        return strides, size
+
 
 @dataclass(frozen=True)
 class Nest:
-    """A kernel's blocks, each after those that it reads."""
+    """A kernel's blocks, each after those that it reads. `splits` has the factors of each stage and loop so far."""
 
     params: tuple[Param, ...]
     blocks: tuple[Block, ...]
+    splits: tuple[tuple[str, str, tuple[Index, ...]], ...] = field(default=(), compare=False)
 
     @staticmethod
     def of(kernel: Kernel) -> Nest:
@@ -146,12 +214,19 @@ class Nest:
         )
 
     def __repr__(self) -> str:
-        return "\n".join(line for block in self.blocks if block.site is None for line in self._lines(block, 0))
+        return self.text({})
 
-    def _lines(self, block: Block, depth: int) -> Iterator[str]:
-        for loop in block.loops:
-            yield f"{'  ' * depth}{loop.kind} {block.name}.{loop.name} in {loop.trips}"
+    def text(self, trips: Mapping[tuple[str, str], Index]) -> str:
+        """The loops, indented. `trips` has tighter counts than their own, by stage and loop."""
+        return "\n".join(line for block in self.blocks if block.site is None for line in self._lines(block, 0, trips))
+
+    def _lines(self, block: Block, depth: int, trips: Mapping[tuple[str, str], Index]) -> Iterator[str]:
+        for loop in block.visible:
+            count = trips.get((block.name, loop.name), loop.trips)
+            yield f"{'  ' * depth}{loop.kind} {block.name}.{loop.name} in {count}"
             depth += 1
-            for guest in self.attached(Site(block.name, loop.name)):
-                yield from self._lines(guest, depth)
+            fusion = block.fusion_of(loop.name)
+            body = fusion.members[-1] if fusion and loop is fusion.pieces[-1] else loop.name
+            for guest in self.attached(Site(block.name, body)):
+                yield from self._lines(guest, depth, trips)
         yield f"{'  ' * depth}{block.name} {'+=' if block.stage.reducer else '='} ..."

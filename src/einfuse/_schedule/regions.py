@@ -21,9 +21,11 @@ from einfuse._expr.index import (
     Mod,
     Var,
     as_index,
+    ceil_div,
     is_nonneg,
     maximum,
     minimum,
+    product,
 )
 from einfuse._expr.scalar import Lookup
 from einfuse._schedule.nest import Block, Nest, Site
@@ -69,6 +71,32 @@ def regions_inside(nest: Nest, site: Site, host_spans: Spans) -> dict[str, Spans
             spatial = [full[axis] if lead is None else host_spans[lead] for axis, lead in enumerate(block.follows)]
         regions[block.name] = (*spatial, *full[block.stage.rank :])
     return regions
+
+
+def tight_trips(nest: Nest) -> dict[tuple[str, str], Index]:
+    """The most iterations of each visible loop, by stage and loop, given the region that its stage computes."""
+    trips: dict[tuple[str, str], Index] = {}
+
+    def visit(block: Block, region: Spans) -> None:
+        spans = list(region)
+        for loop in block.loops:
+            span = spans[loop.axis]
+            count = trips[block.name, loop.name] = minimum(loop.trips, ceil_div(span.capacity, loop.step))
+            start = span.start + Axis(f"{block.name}.{loop.name}", count).index * loop.step
+            spans[loop.axis] = Span.exactly(start, minimum(loop.step, span.capacity))
+            if guests := nest.attached(site := Site(block.name, loop.name)):
+                regions = regions_inside(nest, site, tuple(spans))
+                for guest in guests:
+                    visit(guest, regions[guest.name])
+        for fusion in block.fusions:
+            rest = product(trips[block.name, member] for member in fusion.members)
+            for piece in fusion.pieces:
+                trips[block.name, piece.name], rest = ceil_div(rest, piece.step), minimum(rest, piece.step)
+
+    for root in nest.blocks:
+        if root.site is None:
+            visit(root, whole(root))
+    return trips
 
 
 def needed(nest: Nest, block: Block, regions: Mapping[str, Spans]) -> list[Span]:

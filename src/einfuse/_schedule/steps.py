@@ -1,7 +1,7 @@
 """The schedule steps. A schedule is a list of them; `replay` turns it into a verified loop nest.
 
 Stages and loops are named, never numbered. A stage's loops start with the names of its axes, and splitting `i0` gives
-`i0o` and `i0i`.
+`i0o` and `i0i`. Records store each step's fields by position, so a new field goes last and has a default.
 """
 
 from __future__ import annotations
@@ -11,39 +11,103 @@ from dataclasses import dataclass, replace
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr import build
-from einfuse._expr.index import Axis, Index, IndexLike, as_index, ceil_div, minimum
+from einfuse._expr.index import ONE, Axis, Index, IndexLike, as_index, ceil_div, maximum, product
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr, Read, Source, When, postorder
+from einfuse._expr.scalar import Expr, When, postorder
+from einfuse._schedule.edits import members_of, redirected, split_loop, with_loops
 from einfuse._schedule.legality import verify
-from einfuse._schedule.nest import Block, Hint, Kind, Loop, Nest, Site
-from einfuse._tensor.ir import Stage, indices_of, make_axes
+from einfuse._schedule.nest import Alignment, Block, Fusion, Hint, Kind, Loop, Nest, Site
+from einfuse._schedule.realize import realize
+from einfuse._tensor.ir import Stage, compute, indices_of, make_axes
 from einfuse._tensor.kernel import Kernel, handle
+
+_WIDEST_ALIGNMENT = 1 << 16
 
 
 @dataclass(frozen=True)
 class Split:
-    """`for i` -> `for io: for ii in factor`. The factor need not divide the extent, and may depend on sizes."""
+    """`for i` -> `for io: for ii in factor`. A factor need not divide the extent, and may depend on sizes.
+
+    Several factors give the lengths of as many inner loops, or with `outer` those of the outer ones.
+    """
 
     stage: str
     loop: str
-    factor: IndexLike
+    factor: IndexLike | tuple[IndexLike, ...]
+    outer: bool = False
 
     def apply(self, nest: Nest) -> Nest:
-        block, factor = nest[self.stage], as_index(self.factor)
-        place = block.position(self.loop)
-        loop = block.loops[place]
-        if factor.lo < 1 or any(isinstance(var, Axis) for var in factor.vars):
-            raise ScheduleError(f"cannot split {self.stage}.{self.loop} by {factor}: it must be a positive size")
-        if loop.kind is not Kind.SERIAL:
-            raise ScheduleError(f"{self.stage}.{self.loop} is already marked {loop.kind}; split it first")
-        outer = Loop(loop.name + "o", loop.axis, loop.step * factor, ceil_div(loop.trips, factor))
-        trips = factor if loop.trips.value is None else minimum(factor, loop.trips)
-        inner = Loop(loop.name + "i", loop.axis, loop.step, trips)
-        old, new = Site(self.stage, self.loop), Site(self.stage, inner.name)
-        hints = tuple(replace(hint, loop=inner.name) if hint.loop == self.loop else hint for hint in block.hints)
-        split = replace(block, loops=(*block.loops[:place], outer, inner, *block.loops[place + 1 :]), hints=hints)
-        blocks = [split if b is block else replace(b, site=new) if b.site == old else b for b in nest.blocks]
-        return replace(nest, blocks=tuple(blocks))
+        factors = tuple(map(as_index, self.factor if isinstance(self.factor, tuple) else [self.factor]))
+        if not factors or any(x.lo < 1 or any(isinstance(var, Axis) for var in x.vars) for x in factors):
+            raise ScheduleError(f"cannot split {self.stage}.{self.loop} by {self.factor}: it must be a positive size")
+        if (kind := nest[self.stage].find(self.loop).kind) is not Kind.SERIAL:
+            raise ScheduleError(f"{self.stage}.{self.loop} is already marked {kind}; split it first")
+        for level, factor in enumerate(factors):
+            name = self.loop + "i" * level
+            trips = nest[self.stage].find(name).trips
+            length = maximum(ceil_div(trips, factor), 1) if self.outer else product(factors[level:])
+            nest = split_loop(nest, self.stage, name, length)
+        return replace(nest, splits=(*nest.splits, (self.stage, self.loop, factors)))
+
+
+@dataclass(frozen=True)
+class FollowSplit:
+    """Split as the stage and loop `source` were, into `levels` + 1 loops; the last takes all the factors left."""
+
+    stage: str
+    loop: str
+    source: tuple[str, str]
+    levels: int
+
+    def apply(self, nest: Nest) -> Nest:
+        factors, last = _factors_of(nest, self.source, self.levels - 1), self.levels - 1
+        return Split(self.stage, self.loop, (*factors[:last], product(factors[last:]))).apply(nest)
+
+
+@dataclass(frozen=True)
+class FollowFusedSplit:
+    """Split in two, by the product of the factors at `level` of several earlier splits."""
+
+    stage: str
+    loop: str
+    sources: tuple[tuple[str, str], ...]
+    level: int
+    outer: bool = False
+
+    def apply(self, nest: Nest) -> Nest:
+        factor = product(_factors_of(nest, source, self.level)[self.level] for source in self.sources)
+        return Split(self.stage, self.loop, factor, self.outer).apply(nest)
+
+
+def _factors_of(nest: Nest, source: tuple[str, str], level: int) -> tuple[Index, ...]:
+    factors = next((entry[2] for entry in reversed(nest.splits) if entry[:2] == source), None)
+    if factors is None:
+        raise ScheduleError(f"{'.'.join(source)} was never split, so there is nothing to follow")
+    if not 0 <= level < len(factors):
+        raise ScheduleError(f"{'.'.join(source)} was split by {len(factors)} factor(s), so it has no such level")
+    return factors
+
+
+@dataclass(frozen=True)
+class Fuse:
+    """`for i: for j` -> `for i_j`, for neighbouring loops."""
+
+    stage: str
+    loops: tuple[str, ...]
+
+    def apply(self, nest: Nest) -> Nest:
+        block = nest[self.stage]
+        loops, visible = tuple(map(block.find, self.loops)), block.visible
+        if len(loops) < 2 or loops != visible[visible.index(loops[0]) :][: len(loops)]:
+            raise ScheduleError(f"fuse needs two or more neighbouring loops of {self.stage}, outermost first")
+        if len({block.reduces(loop) for loop in loops}) > 1 or any(x.kind is not Kind.SERIAL for x in loops):
+            raise ScheduleError(f"loops of {self.stage} to fuse must be unmarked, and all reduce or none")
+        members = tuple(member.name for loop in loops for member in members_of(block, loop.name))
+        if any(nest.attached(Site(self.stage, member)) for member in members[:-1]):
+            raise ScheduleError(f"a stage is computed between the loops of {self.stage} that this would fuse")
+        fused = Loop("_".join(self.loops), loops[0].axis, ONE, product(loop.trips for loop in loops))
+        others = [fusion for fusion in block.fusions if fusion.members[0] not in members]
+        return nest.replacing(self.stage, replace(block, fusions=(*others, Fusion(members, (fused,)))))
 
 
 @dataclass(frozen=True)
@@ -55,7 +119,7 @@ class Reorder:
 
     def apply(self, nest: Nest) -> Nest:
         block = nest[self.stage]
-        loops = tuple(block.loops[block.position(name)] for name in self.loops)
+        loops = tuple(member for name in self.loops for member in members_of(block, name))
         if sorted(loops, key=lambda loop: loop.axis) != sorted(block.loops, key=lambda loop: loop.axis):
             raise ScheduleError(f"reorder must name each loop of {self.stage} once, and an outer tile before its inner")
         return nest.replacing(self.stage, replace(block, loops=loops))
@@ -63,7 +127,7 @@ class Reorder:
 
 @dataclass(frozen=True)
 class Annotate:
-    """Run a loop in parallel, unroll it, or vectorize it. A vectorized loop may span several registers."""
+    """Run a loop in parallel, unroll it, vectorize it or bind it. A vectorized loop may span several registers."""
 
     stage: str
     loop: str
@@ -71,9 +135,45 @@ class Annotate:
 
     def apply(self, nest: Nest) -> Nest:
         block = nest[self.stage]
-        marked = block.loops[block.position(self.loop)]
-        loops = tuple(replace(loop, kind=self.kind) if loop is marked else loop for loop in block.loops)
-        return nest.replacing(self.stage, replace(block, loops=loops))
+        return nest.replacing(self.stage, with_loops(block, self.loop, replace(block.find(self.loop), kind=self.kind)))
+
+
+@dataclass(frozen=True)
+class Pragma:
+    """`auto_unroll_max_step` unrolls the innermost nests within a loop that take at most `value` steps."""
+
+    stage: str
+    loop: str
+    name: str
+    value: int
+
+    def apply(self, nest: Nest) -> Nest:
+        block = nest[self.stage]
+        if self.name != "auto_unroll_max_step" or self.value < 0:
+            raise ScheduleError(f"the only pragma is auto_unroll_max_step with a count, not {self.name} {self.value}")
+        fusion = block.fusion_of(block.find(self.loop).name)
+        unrolling = fusion.members[0] if fusion else self.loop, self.value
+        return nest.replacing(self.stage, replace(block, unrolling=unrolling))
+
+
+@dataclass(frozen=True)
+class StorageAlign:
+    """Pad a stage's buffer so that the stride of an axis is `offset` modulo `factor`."""
+
+    stage: str
+    axis: int
+    factor: int
+    offset: int
+
+    def apply(self, nest: Nest) -> Nest:
+        block = nest[self.stage]
+        if not (0 <= self.axis < block.stage.rank and 0 <= self.offset < self.factor <= _WIDEST_ALIGNMENT):
+            raise ScheduleError(
+                f"storage_align needs an output axis of {self.stage}, and 0 <= offset < factor <= {_WIDEST_ALIGNMENT}"
+            )
+        others = [alignment for alignment in block.alignments if alignment.axis != self.axis]
+        alignments = (*others, Alignment(self.axis, self.factor, self.offset))
+        return nest.replacing(self.stage, replace(block, alignments=alignments))
 
 
 @dataclass(frozen=True)
@@ -85,7 +185,8 @@ class ComputeAt:
     loop: str
 
     def apply(self, nest: Nest) -> Nest:
-        return nest.replacing(self.stage, replace(nest[self.stage], site=Site(self.host, self.loop), follows=None))
+        site = Site(self.host, nest[self.host].body_of(self.loop))
+        return nest.replacing(self.stage, replace(nest[self.stage], site=site, follows=None))
 
 
 @dataclass(frozen=True)
@@ -98,8 +199,63 @@ class ComputeWith:
     follows: tuple[int | None, ...]
 
     def apply(self, nest: Nest) -> Nest:
-        site = Site(self.host, self.loop)
+        site = Site(self.host, nest[self.host].body_of(self.loop))
         return nest.replacing(self.stage, replace(nest[self.stage], site=site, follows=self.follows))
+
+
+@dataclass(frozen=True)
+class ComputeRoot:
+    """Compute all of a stage in a launch of its own, as at the start."""
+
+    stage: str
+
+    def apply(self, nest: Nest) -> Nest:
+        return nest.replacing(self.stage, replace(nest[self.stage], site=None, follows=None))
+
+
+@dataclass(frozen=True)
+class CacheRead:
+    """Make `readers` read a tensor through a new stage `name` that copies it."""
+
+    tensor: str
+    readers: tuple[str, ...]
+    name: str
+    scope: str = "local"
+
+    def apply(self, nest: Nest) -> Nest:
+        _require_new(nest, self.name, self.scope)
+        readers = [block for block in nest.readers(self.tensor) if block.name in self.readers]
+        if not readers or len(readers) != len(self.readers):
+            known = [block.name for block in nest.readers(self.tensor)]
+            raise ScheduleError(f"cache_read needs some of the stages that read {self.tensor!r}, which are {known}")
+        if any(block.store is not None and block.store.param.name == self.tensor for block in nest.blocks):
+            raise ScheduleError(f"the kernel stores to {self.tensor}, so a copy would go stale")
+        source = next(operand for operand in readers[0].stage.operands if operand.name == self.tensor)
+        copy = compute(self.name, source.shape, lambda position: source[position])
+        nest = nest.replacing(readers[0].name, replace(Block.of(copy), scope=self.scope), readers[0])
+        return redirected(nest, self.tensor, handle(copy).__getitem__, self.readers)
+
+
+@dataclass(frozen=True)
+class CacheWrite:
+    """Move a stage's computation to a new stage `name`, and leave the stage to copy from that."""
+
+    stage: str
+    name: str
+    scope: str = "local"
+
+    def apply(self, nest: Nest) -> Nest:
+        block = nest[self.stage]
+        stage = block.stage
+        _require_new(nest, self.name, self.scope)
+        _require_no_guests(nest, self.stage)
+        if block != Block.of(stage, block.store):
+            raise ScheduleError(f"cache_write must be the first step on {self.stage}, since it replaces its loops")
+        if block.store is not None and (block.store.serial or block.store.param in stage.body.sources):
+            raise ScheduleError(f"{self.stage} is a scatter, whose stores cannot be put off")
+        cache = Stage(self.name, stage.axes, stage.body, stage.reduce_axes, stage.reducer, stage.origins)
+        copy = Stage(stage.name, stage.axes, handle(cache)[indices_of(stage.axes)], origins=stage.origins)
+        return nest.replacing(self.stage, replace(Block.of(cache), scope=self.scope), Block.of(copy, block.store))
 
 
 @dataclass(frozen=True)
@@ -114,17 +270,10 @@ class Inline:
             raise ScheduleError(f"{self.stage} cannot be inlined: it is a result or a reduction")
         _require_no_guests(nest, self.stage)
 
-        def read(source: Source, indices: tuple[Index, ...]) -> Expr:
-            if source.name != self.stage:
-                return Read(source, indices)
+        def value(indices: tuple[Index, ...]) -> Expr:
             return Mapper(dict(zip(block.stage.axes, indices, strict=True))).expr(block.stage.body)
 
-        mapper = Mapper({}, read)
-        for reader in nest.readers(self.stage):
-            store = reader.store and replace(reader.store, address=mapper.index(reader.store.address))
-            stage = reader.stage.with_body(mapper.expr(reader.stage.body))
-            nest = nest.replacing(reader.name, replace(reader, stage=stage, store=store))
-        return nest.replacing(self.stage)
+        return redirected(nest, self.stage, value).replacing(self.stage)
 
 
 @dataclass(frozen=True)
@@ -146,8 +295,9 @@ class Pack:
     def apply(self, nest: Nest) -> Nest:
         block = nest[self.stage]
         stage = block.stage
-        if self.name in nest.by_name or not 0 <= self.read < len(stage.reads):
-            raise ScheduleError(f"{self.name} is taken, or {self.stage} has no read number {self.read}")
+        _require_new(nest, self.name)
+        if not 0 <= self.read < len(stage.reads):
+            raise ScheduleError(f"{self.stage} has no read number {self.read}")
         if not set(self.order) <= set(range(len(stage.all_axes))):
             raise ScheduleError(f"the order of a pack must list axes of {self.stage}, which has {len(stage.all_axes)}")
         read, axes = stage.reads[self.read], [stage.all_axes[place] for place in self.order]
@@ -180,33 +330,42 @@ class Pack:
 class Rfactor:
     """Reduce in two phases: a new stage `name` reduces each run of `length` along one reduction axis by itself.
 
-    Its first axis numbers the runs, and so can be parallel. The stage is left to combine them, with fresh loops.
+    Its axis at `position` numbers the runs, and so can be parallel. If `interleaved`, that axis is the place within a
+    run instead, and the runs are reduced. The stage is left to combine the parts, with fresh loops.
     """
 
     stage: str
     axis: int
     length: IndexLike
     name: str
+    position: int = 0
+    interleaved: bool = False
 
     def apply(self, nest: Nest) -> Nest:
         block, length = nest[self.stage], as_index(self.length)
         stage = block.stage
         if stage.reducer is None or not stage.rank <= self.axis < len(stage.all_axes) or length.lo < 1:
             raise ScheduleError(f"rfactor needs a reduction axis of {self.stage} and a positive length")
-        if self.name in nest.by_name or block.hints:
-            raise ScheduleError(f"{self.name} is taken, or {self.stage} already prefetches")
+        if not 0 <= self.position <= stage.rank or any(isinstance(var, Axis) for var in length.vars):
+            raise ScheduleError(f"rfactor needs a position from 0 to {stage.rank}, and a length of sizes alone")
+        if block.hints:
+            raise ScheduleError(f"{self.stage} already prefetches")
+        _require_new(nest, self.name)
         _require_no_guests(nest, self.stage)
-        cut = stage.all_axes[self.axis]
+        cut, at = stage.all_axes[self.axis], self.position
         runs = ceil_div(cut.extent, length)
-        axes = make_axes([runs, *stage.shape])
-        reduce_axes = make_axes([length if axis is cut else axis.extent for axis in stage.reduce_axes], "k")
-        values = dict(zip(stage.all_axes, indices_of(axes[1:] + reduce_axes), strict=True))
-        values[cut] += axes[0].index * length
+        parts, terms = (length, runs) if self.interleaved else (runs, length)
+        axes = make_axes([*stage.shape[:at], parts, *stage.shape[at:]])
+        reduce_axes = make_axes([terms if axis is cut else axis.extent for axis in stage.reduce_axes], "k")
+        values = dict(zip(stage.all_axes, indices_of(axes[:at] + axes[at + 1 :] + reduce_axes), strict=True))
+        values[cut] = (
+            values[cut] * length + axes[at].index if self.interleaved else values[cut] + axes[at].index * length
+        )
         inside = build.less(values[cut], cut.extent)
         body = build.when(inside, Mapper(values).expr(stage.body), stage.reducer.identity(stage.dtype))
         partial = Stage(self.name, axes, body, reduce_axes, stage.reducer, stage.origins)
-        (run,) = make_axes([runs], "k")
-        term = handle(partial)[indices_of((run, *stage.axes))]
+        (run,) = make_axes([parts], "k")
+        term = handle(partial)[indices_of((*stage.axes[:at], run, *stage.axes[at:]))]
         total = Block.of(Stage(stage.name, stage.axes, term, [run], stage.reducer, stage.origins), block.store)
         return nest.replacing(self.stage, Block.of(partial), replace(total, site=block.site, follows=block.follows))
 
@@ -239,13 +398,34 @@ def _require_no_guests(nest: Nest, stage: str) -> None:
             raise ScheduleError(f"{block.name} is computed inside the loops of {stage}, which this step replaces")
 
 
-Step = Split | Reorder | Annotate | ComputeAt | ComputeWith | Inline | Pack | Rfactor | Prefetch
+def _require_new(nest: Nest, name: str, scope: str = "local") -> None:
+    if name in nest.by_name or any(param.name == name for param in nest.params):
+        raise ScheduleError(f"the name {name} is taken")
+    if not name.isidentifier():
+        raise ScheduleError(f"{name!r} cannot name a stage: it is not an identifier")
+    if scope not in ("local", "shared"):
+        raise ScheduleError(f"the scope of a cache is 'local' or 'shared', not {scope!r}")
+
+
+LoopStep = Split | FollowSplit | FollowFusedSplit | Fuse | Reorder | Annotate | Pragma | Prefetch
+StageStep = Inline | CacheRead | CacheWrite | Pack | Rfactor | StorageAlign
+Step = LoopStep | StageStep | ComputeAt | ComputeWith | ComputeRoot
 
 
 def replay(kernel: Kernel, steps: Iterable[Step]) -> Nest:
-    """The kernel's loop nest after `steps`. Only the result has to be legal, so their order is mostly free."""
+    """The nest that a CPU runs after `steps`. Only the result has to be legal, so their order is mostly free."""
     nest = Nest.of(kernel)
     for step in steps:
         nest = step.apply(nest)
+    return runnable(nest)
+
+
+def runnable(nest: Nest) -> Nest:
+    """The nest realized, if it is legal on a CPU."""
+    for block in nest.blocks:
+        for loop in block.visible:
+            if loop.kind.is_bound:
+                raise ScheduleError(f"{block.name}.{loop.name} is bound to {loop.kind}, which a CPU does not have")
+    nest = realize(nest)
     verify(nest)
     return nest
