@@ -1,5 +1,8 @@
 """A tensor compiler for Einstein expressions and whole models. What is not exported here is private."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from einfuse import ops
 from einfuse._api.compile import compile
 from einfuse._api.fallback import FallbackWarning
@@ -16,7 +19,18 @@ from einfuse._api.session_options import (
 )
 from einfuse._base.errors import Error
 
-__all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "compile", "ops"]
+if TYPE_CHECKING:
+    from einfuse._api.schedule import Schedule
+else:
+
+    def __getattr__(name: str) -> object:
+        """These need the whole compiler, which a compile that is served from the cache never imports."""
+        if name not in ("Schedule",):
+            raise AttributeError(f"module 'einfuse' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"einfuse._api.{name.lower()}"), name)
+
+
+__all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule", "compile", "ops"]
 # So that `import einfuse as onnxruntime` is enough.
 __all__ += ["ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from einfuse._api.module import Module
-from einfuse._api.sources import Shapes, Source, Values, open_source
+from einfuse._api.sources import Scheduled, Shapes, Source, Values, open_source
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
+from einfuse._base.errors import InputError, NeedsValues
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
+from einfuse._build.tuning import Tuning, describe_use
 from einfuse._expr.memo import compiling
 from einfuse._runtime.executable import Executable
 from einfuse._runtime.plan import Port
@@ -33,7 +35,7 @@ _MOST_SPECIALISATIONS = 64
 
 
 def compile(
-    source: str | os.PathLike[str] | onnx.ModelProto,
+    source: str | os.PathLike[str] | onnx.ModelProto | Scheduled,
     shapes: Mapping[str, Sequence[int]] | None = None,
     target: str = "cpu",
     threads: int | None = None,
@@ -43,17 +45,29 @@ def compile(
 
     `shapes` pins the symbolic dimensions of inputs by name; left out, one compile serves every size. `target` is
     `"cpu"` for this host or `"cpu:<LLVM cpu name>"`. `threads` defaults to the cores that the process may use.
+    `records` is a file that `einfuse.tune` wrote; `Module.records` says how many kernels it served.
     Every refusal is an `einfuse.Error`.
     """
-    if records is not None:
-        raise UnsupportedError("tuning records are not supported; leave records= out")
-    return compile_module(source, shapes, settings_for(target, threads))
+    settings = settings_for(target, threads, records=records)
+    if not isinstance(source, Scheduled):
+        module = compile_module(source, shapes, settings)
+        if records is not None and module._executable and (module.records.stale or not module.records.hits):
+            warnings.warn(describe_use(module.records, records), stacklevel=2)
+        return module
+    if shapes or records is not None:
+        raise InputError("a Schedule takes its shapes when it is made, and uses no records")
+    with compiling():
+        executable = Executable(*source._build(settings))
+    return Module(executable.plan.feeds, lambda _: executable, executable)
 
 
-def settings_for(target: str, threads: int | None, progress: Progress | None = None) -> Settings:
+def settings_for(
+    target: str, threads: int | None, progress: Progress | None = None, records: object = None
+) -> Settings:
     if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= _MOST_THREADS):
         raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
-    return Settings(resolve_target(str(target)), int(threads or usable_cores()), progress)
+    resolved, count = resolve_target(str(target)), int(threads or usable_cores())
+    return Settings(resolved, count, progress, Tuning() if records is None else Tuning.read(records, resolved, count))
 
 
 def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
@@ -95,7 +109,11 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
 
 def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Executable:
     key = {"shapes": sorted(shapes.items()), "target": settings.target, "threads": settings.threads}
-    entry = None if source.digest is None or values else cache.entry_for(source=source.digest, **key)
+    entry = (
+        None
+        if source.digest is None or values
+        else cache.entry_for(source=source.digest, tuning=settings.tuning, **key)
+    )
     with compiling():
         built = cache.load(entry, source.folder) if entry else None
         if built is None:

@@ -11,7 +11,7 @@ import numpy as np
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._runtime.executable import Executable
-from einfuse._runtime.plan import Call, Code, Port
+from einfuse._runtime.plan import Call, Code, Port, RecordUse
 from einfuse._tensor.patterns import estimate
 
 _PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "biuf"}  # the Python numbers that each kind of feed takes
@@ -91,6 +91,11 @@ class Module:
             sizes = ", ".join(map(str, executable.plan.sizes))
             raise InputError(f"the workspace depends on the sizes {sizes}; pin them with shapes= to learn it")
         return executable.sized([tuple(n.hi for n in feed.shape) for feed in self._feeds]).arena_bytes
+
+    @property
+    def records(self) -> RecordUse:
+        """How many distinct kernels were `hits` and `misses` in the tuning records, and why any record was `stale`."""
+        return self._compiled().plan.records
 
     def _compiled(self) -> Executable:
         if self._executable is None:

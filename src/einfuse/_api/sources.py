@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ import xxhash
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._build.cache import file_digest
+from einfuse._build.settings import Settings
 from einfuse._frontends.python.replay import replay
 from einfuse._frontends.python.tensor import Tensor
+from einfuse._runtime.plan import Plan
 from einfuse._tensor.ir import Program
 
 if TYPE_CHECKING:
@@ -32,6 +35,13 @@ class Source:
     load: Callable[[Shapes, Values], Program]
     folder: Path = Path()
     files: Callable[[], list[str]] = list
+
+
+class Scheduled(abc.ABC):
+    """A program that comes with its schedule."""
+
+    @abc.abstractmethod
+    def _build(self, settings: Settings) -> tuple[Plan, Array]: ...
 
 
 def open_source(source: object) -> Source:

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import xxhash
@@ -18,12 +18,14 @@ from einfuse._expr.index import Index, Size
 from einfuse._lower.launches import Launch, lower, temporaries
 from einfuse._runtime.plan import Code
 from einfuse._schedule.nest import Nest
-from einfuse._schedule.steps import replay
+from einfuse._schedule.steps import Step, replay
+from einfuse._schedule.keys import sizes_in
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel, Param
 from einfuse._tensor.patterns import axes_in, points
 
+Steps = tuple[Step, ...] | None  # None stands for the default schedule
 _UNNAMED = "unnamed_kernel"
 
 
@@ -51,15 +53,23 @@ class Compiled:
     launches: tuple[CompiledLaunch, ...]
 
 
-def compile_kernels(kernels: Sequence[Kernel], settings: Settings, workers: Workers) -> dict[Kernel, list[Compiled]]:
+def compile_kernels(kernels: Sequence[Kernel], recorded: Mapping[Kernel, Steps], settings: Settings, workers: Workers) -> dict[Kernel, list[Compiled]]:
     longest_first = sorted(kernels, key=lambda kernel: -len(kernel.text))
-    jobs = [functools.partial(compile_kernel, kernel, settings.target, settings.threads) for kernel in longest_first]
+    jobs = [functools.partial(compile_kernel, x, settings.target, settings.threads, recorded.get(x)) for x in longest_first]
     compiled = workers.run(jobs, lambda done: settings.report("compiling kernels", done, len(jobs)))
     return dict(zip(longest_first, compiled, strict=True))
 
 
-def compile_kernel(kernel: Kernel, target: Target, threads: int) -> list[Compiled]:
-    return [compile_variant(kernel, variant, target) for variant in default_schedules(kernel, target, threads)]
+def compile_kernel(kernel: Kernel, target: Target, threads: int, steps: Steps = None) -> list[Compiled]:
+    return [compile_variant(kernel, variant, target) for variant in variants_of(kernel, target, threads, steps)]
+
+
+def variants_of(kernel: Kernel, target: Target, threads: int, steps: Steps) -> list[Variant]:
+    """Tuned steps replace the general variant. Any other stays, for the sizes that it serves."""
+    if steps is not None and not sizes_in(kernel):
+        return [Variant(steps)]
+    general, *others = default_schedules(kernel, target, threads)
+    return [general if steps is None else Variant(steps, general.chosen), *others]
 
 
 def compile_variant(kernel: Kernel, variant: Variant, target: Target) -> Compiled:
@@ -108,6 +118,7 @@ def _constant_stages(nest: Nest) -> tuple[Stage, ...]:
         stage
         for block, stage in ((block, block.stage) for block in nest.blocks)
         if block.site is None and block.store is None and stage.reducer is None and stage.operands
+        if not block.alignments
         if all(operand.name in constants for operand in stage.operands) and points(stage).value is not None
         if stage.body.vars == axes_in(stage.body)
         and not any(other.site and other.site.stage == block.name for other in nest.blocks)

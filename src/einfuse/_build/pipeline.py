@@ -1,5 +1,7 @@
 """The passes, in order."""
 
+from dataclasses import replace
+
 from einfuse._base.dtypes import Array
 from einfuse._build.kernels import compile_kernels
 from einfuse._build.link import link_program
@@ -12,7 +14,7 @@ from einfuse._rewrite.inline import inline_elementwise
 from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
-from einfuse._runtime.plan import Plan
+from einfuse._runtime.plan import Plan, RecordUse
 from einfuse._target.host import usable_cores
 from einfuse._tensor.ir import Program
 from einfuse._build.workers import Workers
@@ -25,7 +27,7 @@ def rewrite(program: Program, settings: Settings) -> Program:
     program = compose_views(program)  # leaves every stage in normal form, which the others rely on
     program = inline_elementwise(program)
     program = separate_operands(program)
-    if (transformed := use_winograd(program, settings.target)) is not program:
+    if (transformed := use_winograd(program, settings.target, settings.tuning.decide)) is not program:
         program = inline_elementwise(transformed)
     program = align_reductions(program)
     return privatize_windows(program)  # last, since any other pass would share the copies again
@@ -33,7 +35,8 @@ def rewrite(program: Program, settings: Settings) -> Program:
 
 def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:
     layouts = Layouts(program, settings.target.lanes)
-    return layouts.program, extract_kernels(partition_stages(layouts, settings.target, settings.threads), layouts)
+    partition = partition_stages(layouts, settings.target, settings.threads, settings.tuning.decide)
+    return layouts.program, extract_kernels(partition, layouts)
 
 
 def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
@@ -42,6 +45,8 @@ def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
     with Workers(min(usable_cores() - 1, len(program.tensors) // _TENSORS_A_WORKER, _MOST_WORKERS)) as workers:
         program, instances = fuse(rewrite(program, settings), settings)
         kernels = list(dict.fromkeys(instance.kernel for instance in instances))
-        compiled = compile_kernels(kernels, settings, workers)
+        recorded, stale = settings.tuning.recorded(kernels)
+        compiled = compile_kernels(kernels, recorded, settings, workers)
     settings.report("packing weights")
-    return link_program(program, instances, compiled, settings.target, settings.threads)
+    plan, weights = link_program(program, instances, compiled, settings.target, settings.threads)
+    return replace(plan, records=RecordUse(len(recorded), len(kernels) - len(recorded), tuple(stale))), weights

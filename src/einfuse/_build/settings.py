@@ -1,8 +1,9 @@
 """What a build is for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from einfuse._build.tuning import Tuning
 from einfuse._target.cpu import Target
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is, and how much there is
@@ -13,6 +14,7 @@ class Settings:
     target: Target
     threads: int
     progress: Progress | None = None
+    tuning: Tuning = field(default_factory=Tuning)
 
     def report(self, activity: str, done: int = 0, total: int = 1) -> None:
         if self.progress is not None:

@@ -97,17 +97,17 @@ def _part(program: Program, origins: Collection[str]) -> str:
 
 def _loops(subject: Subject) -> dict[int, str]:
     """By the number of its code, the loop IR of each launch."""
-    from einfuse._autoschedule.choose import default_schedules
-    from einfuse._build.kernels import launches_of, source_of
+    from einfuse._build.kernels import launches_of, source_of, variants_of
     from einfuse._build.pipeline import fuse
     from einfuse._schedule.steps import replay
 
     settings = subject.settings
     _, instances = fuse(_program(subject, Form.REWRITTEN), settings)
+    recorded, _ = settings.tuning.recorded([instance.kernel for instance in instances])
     texts = {
         source_of(launch, settings.target)[0]: repr(launch.function)
         for kernel in {instance.kernel for instance in instances}
-        for variant in default_schedules(kernel, settings.target, settings.threads)
+        for variant in variants_of(kernel, settings.target, settings.threads, recorded.get(kernel))
         for launch in launches_of(replay(kernel, variant.steps), settings.target)
     }
     return {number: texts[code.symbol] for number, code in enumerate(subject.executable.plan.codes)}

@@ -7,7 +7,6 @@ is charged to the phase's kernels in proportion to their times. So times and los
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from einfuse._cli.bench import TURNS
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, duration, print_table
 from einfuse._runtime import peaks
+from einfuse._runtime.timing import account
 
 _TRAFFIC_SIZES = [1 << bits for bits in range(14, 29, 2)]
 _PROBE_SECONDS = 0.005
@@ -63,24 +63,6 @@ def measure(subject: Subject, seconds: float) -> Report:
 def _size_class(traffic: int) -> int:
     """Bandwidth depends on which cache the bytes fit in, so a kernel is held against a loop over about as many."""
     return next((size for size in _TRAFFIC_SIZES if traffic <= 2 * size), _TRAFFIC_SIZES[-1])
-
-
-def account(
-    timings: Sequence[tuple[int, int, int]], phases: Mapping[int, int], threads: int
-) -> dict[int, tuple[float, float]]:
-    """For each call, its time and its loss, from the call, start and end of each chunk."""
-    busy: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    ends: dict[int, int] = {}
-    for call, start, end in timings:
-        busy[phases[call]][call] += (end - start) / threads
-        ends[phases[call]] = max(end, ends.get(phases[call], end))
-    found: dict[int, tuple[float, float]] = {}
-    previous = min((start for _, start, _ in timings), default=0)
-    for phase, end in sorted(ends.items()):
-        total = sum(busy[phase].values())
-        lost, previous = end - previous - total, end
-        found |= {call: (spent, lost * spent / total if total else 0) for call, spent in busy[phase].items()}
-    return found
 
 
 def show(report: Report, top: int) -> None:

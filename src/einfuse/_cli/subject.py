@@ -13,11 +13,12 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._build.settings import Settings
 from einfuse._cli import hub
-from einfuse._cli.feeds import parse_shapes, pick_sizes, random_feeds, read_arrays
+from einfuse._cli.feeds import parse_shapes, read_arrays
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
 from einfuse._expr.index import Index
 from einfuse._runtime.executable import Executable
 from einfuse._runtime.plan import Call
+from einfuse._runtime.samples import pick_sizes, random_feeds
 from einfuse._runtime.sizing import Sized
 
 Report = dict[str, Any]  # what --json prints
@@ -58,13 +59,21 @@ class Subject:
             "inputs": {feed.name: {"dtype": str(array.dtype), "shape": array.shape} for feed, array in feeds},
             "sizes": {size.name: value for size, value in self.sized.sizes.items()},
             "kernel_count": len(self.launched),
+            "records": self.executable.plan.records._asdict(),
             "workspace_bytes": self.sized.arena_bytes,
         }
 
 
-def prepare(model: str, inputs: Path | None, shape_options: Sequence[str], target: str, threads: int | None) -> Subject:
+def prepare(
+    model: str,
+    inputs: Path | None,
+    shape_options: Sequence[str],
+    target: str,
+    threads: int | None,
+    records: Path | None = None,
+) -> Subject:
     shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
-    settings = settings_for(target, threads)
+    settings = settings_for(target, threads, records=records)
     source = hub.download(model) if model.startswith(hub.PREFIX) else model
     with compile_progress() as progress:
         start = time.perf_counter()

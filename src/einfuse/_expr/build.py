@@ -95,6 +95,13 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return Op("cast", (value,), dtype)
 
 
+def widened(term: Expr) -> Expr:
+    """A half-precision term as it is added up: in float32."""
+    if isinstance(term, Op) and term.name == "mul":
+        return apply("mul", *(cast(factor, DType.FLOAT32) for factor in term.args))
+    return cast(term, DType.FLOAT32)
+
+
 def bitcast(value: Expr, dtype: DType) -> Expr:
     """The same bits as another type of the same width."""
     return Const(value.bits, dtype) if isinstance(value, Const) else Op("bitcast", (value,), dtype)

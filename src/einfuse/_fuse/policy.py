@@ -5,13 +5,14 @@ memory is still walked in order, and there are still tasks for every thread. A r
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from math import prod
 
 from einfuse._expr.scalar import Read
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
 from einfuse._target.cpu import Target
-from einfuse._tensor.ir import Constant, Stage, Tensor, tensor_of
+from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import estimate, has_conditions, instructions, points, reduced_reads, sliding_axes
 
 _MOST_STAGES = 24
@@ -23,8 +24,8 @@ _TINY_WORK = 512  # instructions that every task can afford to repeat
 _ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
 
 
-def partition_stages(layouts: Layouts, target: Target, threads: int) -> Partition:
-    return _Fuser(layouts, target, threads).run()
+def partition_stages(layouts: Layouts, target: Target, threads: int, decide: Decide) -> Partition:
+    return _Fuser(layouts, target, threads).run(decide)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -37,15 +38,20 @@ class _Fuser:
         self.partition = Partition(layouts.program)
         self.stages = [tensor for tensor in layouts.program.tensors if isinstance(tensor, Stage)]
 
-    def run(self) -> Partition:
+    def run(self, decide: Decide) -> Partition:
         partition = self.partition
         edges = [(x, stage) for stage in self.stages for x in stage.operands if isinstance(x, Stage)]
         for producer, consumer in edges:
             if self._is_padding_for(producer, consumer) and not partition.group_of[producer].attached:
                 partition.attach(partition.group_of[producer], partition.group_of[consumer])
         edges.sort(key=lambda edge: (not self._is_epilogue(*edge), -_bytes(edge[0])))
-        for producer, consumer in edges:
-            self._try_edge(producer, consumer)
+        target = self.target
+        for edge in edges:
+            # A search may keep the two apart, or merge them as if the cache were larger.
+            if room := 1 if self._is_epilogue(*edge) else decide("fusion", edge, 1, (1, 0, 4)):
+                self.target = target if room == 1 else replace(target, l2_bytes=target.l2_bytes * room)
+                self._try_edge(*edge)
+        self.target = target
         self._join_siblings()
         for producer, consumer in reversed(edges):
             self._try_attaching(partition.group_of[producer], partition.group_of[consumer])

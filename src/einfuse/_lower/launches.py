@@ -9,7 +9,7 @@ from einfuse._loops.ir import Fetch, For, Function, If, Statement, Write, walk
 from einfuse._lower.nest import NestLowering
 from einfuse._lower.storage import Storage, flat, memory_buffer
 from einfuse._schedule.nest import Block, Kind, Nest
-from einfuse._tensor.ir import flatten, indices_of, row_major_strides
+from einfuse._tensor.ir import flatten, indices_of
 from einfuse._tensor.kernel import Param
 
 
@@ -24,8 +24,8 @@ class Launch:
 
 def temporaries(nest: Nest) -> list[Param]:
     """Row-major memory for the stages that are neither results nor in scratch."""
-    passed = [block.stage for block in nest.blocks if block.store is None and not block.is_in_scratch]
-    return [Param(stage.name, stage.size, stage.dtype, owned=True) for stage in passed]
+    passed = [block for block in nest.blocks if block.store is None and not block.is_in_scratch]
+    return [Param(x.name, x.strides(x.stage.shape)[1], x.stage.dtype, owned=True) for x in passed]
 
 
 def lower(nest: Nest, lanes: int, precomputed: Collection[str] = ()) -> list[Launch]:
@@ -37,7 +37,7 @@ def lower(nest: Nest, lanes: int, precomputed: Collection[str] = ()) -> list[Lau
         if block.store is not None:
             storages[block.name] = Storage(buffers[block.store.param.name], stage.axes, block.store.address)
         elif not block.is_in_scratch:
-            address = flatten(indices_of(stage.axes), row_major_strides(stage.shape))
+            address = flatten(indices_of(stage.axes), block.strides(stage.shape)[0])
             storages[block.name] = Storage(buffers[block.name], stage.axes, address)
     launches = []
     for root in nest.blocks:

@@ -44,6 +44,8 @@ def row_unit(block: Block, spans: Spans, lanes: int) -> int:
     """The padding of rows with which the block's last vector may be stored whole; 1 if none would do."""
     if not block.loops or block.loops[-1].kind is not Kind.VECTOR or block.loops[-1].axis != block.stage.rank - 1:
         return 1
+    if any(alignment.axis == block.stage.rank - 1 for alignment in block.alignments):
+        return 1
     last = block.loops[-1]
     count = min(last.trips.hi, spans[last.axis].capacity.hi)
     unit = power_of_two_above(count) if count < lanes else -(-count // lanes) * lanes
@@ -63,9 +65,10 @@ def scratch_tile(block: Block, spans: Spans, lanes: int, top: Index) -> tuple[St
             extents[-1] += ALIGNMENT // stage.dtype.bytes
     # The placeholders are unbounded, because a guarded read may fall outside the stage.
     axes = tuple(Axis(f"at{place}", ONE * (1 << 62)) for place in range(stage.rank))
-    formula, size = ZERO, ONE
-    for axis, span, extent in reversed(list(zip(axes, spans, extents, strict=False))):
-        formula, size = formula + (axis.index - span.start) * size, size * extent
+    strides, size = block.strides(extents)
+    formula = sum(
+        ((x.index - span.start) * stride for x, span, stride in zip(axes, spans, strides, strict=False)), ZERO
+    )
     if size.value is not None and size.value * stage.dtype.bytes <= _LARGEST_ON_STACK:
         return Storage(Buffer(stage.name, stage.dtype, size, Space.STACK, SPARE_BYTES), axes, formula, unit), top
     buffer = Buffer(stage.name, stage.dtype, size, Space.SCRATCH, SPARE_BYTES, top)

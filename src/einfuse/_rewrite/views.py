@@ -1,6 +1,5 @@
 """Composes views into their readers, and brings reductions into the form that schedules best."""
 
-from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Index, Var
 from einfuse._expr.mapper import Mapper
@@ -23,7 +22,7 @@ def compose_views(program: Program) -> Program:
         if stage.reducer is None or all(axis in units for axis in stage.reduce_axes):
             return rewriter.dissolve(stage) if _is_view(stage.body) else rewriter.keep(stage)
         if stage.reducer in (Reducer.SUM, Reducer.PRODUCT) and stage.dtype.is_half:
-            total = rewriter.define(stage.with_body(_widened(stage.body)))
+            total = rewriter.define(stage.with_body(build.widened(stage.body)))
             return rewriter.keep(Stage(stage.name, stage.axes, build.cast(total, stage.dtype), origins=stage.origins))
         body, factor = _without_scales(stage)
         if factor == 1:
@@ -38,12 +37,6 @@ def _is_view(body: Expr) -> bool:
     if body.args or any(index.lookups for index in body.indices):
         return False
     return sum(1 for index in body.indices for _ in index.atoms()) <= _MOST_ATOMS_IN_A_VIEW
-
-
-def _widened(term: Expr) -> Expr:
-    if isinstance(term, Op) and term.name == "mul":
-        return build.apply("mul", *(build.cast(factor, DType.FLOAT32) for factor in term.args))
-    return build.cast(term, DType.FLOAT32)
 
 
 def _without_scales(stage: Stage) -> tuple[Expr, float]:

@@ -23,7 +23,7 @@ from einfuse._expr.scalar import Expr, Op, Read
 from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._target.cpu import Target
 from einfuse._tensor.interpreter import evaluate
-from einfuse._tensor.ir import Constant, Program, Reducer, Stage, indices_of, tensor_of
+from einfuse._tensor.ir import Constant, Decide, Program, Reducer, Stage, indices_of, tensor_of
 from einfuse._tensor.patterns import estimate, has_conditions
 
 _TAPS = 3
@@ -46,11 +46,13 @@ class _Window:
     batch: tuple[Axis, ...]
 
 
-def use_winograd(program: Program, target: Target) -> Program:
+def use_winograd(program: Program, target: Target, decide: Decide) -> Program:
     def choice(stage: Stage) -> tuple[_Window, int] | None:
-        window = _match(stage)
-        size = min((1, 2, 3, 4), key=lambda size: _cycles(window, size, target)) if window else 1
-        return (window, size) if window and size > 1 else None
+        if (window := _match(stage)) is None:
+            return None
+        sizes = tuple(sorted((1, 2, 3, 4), key=lambda size: _cycles(window, size, target)))
+        size = decide("winograd", [stage], sizes[0], sizes)
+        return (window, size) if size > 1 else None
 
     if not any(isinstance(tensor, Stage) and choice(tensor) for tensor in program.tensors):
         return program

@@ -6,6 +6,7 @@ temporaries in that order, and then the values of `Plan.sizes`.
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from einfuse._base.dtypes import DType
 from einfuse._expr.guard import Guard
@@ -64,6 +65,17 @@ class Call:
     boundary: str
 
 
+class RecordUse(NamedTuple):
+    """How many distinct kernels found a tuning record. `stale` says why some of the misses could not use theirs."""
+
+    hits: int
+    misses: int
+    stale: tuple[str, ...] = ()
+
+
+_NO_RECORDS = RecordUse(0, 0)
+
+
 @dataclass(frozen=True)
 class Plan:
     """`constants` are offsets into the weights."""
@@ -77,6 +89,7 @@ class Plan:
     temporaries: tuple[Temporary, ...]
     codes: tuple[Code, ...]
     calls: tuple[Call, ...]
+    records: RecordUse = _NO_RECORDS
 
     @cached_property
     def sizes(self) -> tuple[Size, ...]:

@@ -188,6 +188,10 @@ class Program:
         return "\n".join([*map(repr, self.tensors), *results])
 
 
+# Lets a search or a record overrule a pass: given a topic, the stages, the pass's own answer and the possible ones.
+Decide = Callable[[str, Sequence[Stage], int, tuple[int, ...]], int]
+
+
 def tensor_of(read: Read) -> Tensor:
     assert isinstance(read.source, Tensor)
     return read.source

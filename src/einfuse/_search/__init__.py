@@ -1,0 +1,1 @@
+"""Searches for faster schedules: sketches, evolution, a learned cost model, and measurement."""
