@@ -1,6 +1,7 @@
 """A plan that is loaded and ready to run, from any number of threads at once."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -12,10 +13,13 @@ from einfuse._runtime.linker import link
 from einfuse._runtime.memory import Recycler, allocate
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.pool import COUNTER_WORDS, Job, shared_pool
+from einfuse._runtime.repeat import Move, native_repeat
 from einfuse._runtime.sizing import Shape, Sized, size_plan
 from einfuse._target.host import lacking
 
 _MOST_REMEMBERED_SHAPES = 1024
+
+Timings = list[tuple[int, int, int]]  # the call, start and end of each chunk, in nanoseconds
 
 
 class _Loaded:
@@ -96,11 +100,8 @@ class Executable:
     def sized(self, shapes: Sequence[Shape]) -> Sized:
         return size_plan(self.plan, shapes, self.plan.threads)
 
-    def run(self, feeds: list[Array], timings: list[tuple[int, int, int]] | None = None) -> list[Array]:
-        """The results for feeds that are contiguous, aligned and of the plan's types.
-
-        `timings` is given the call, start and end of each chunk, in nanoseconds.
-        """
+    def run(self, feeds: list[Array], timings: Timings | None = None) -> list[Array]:
+        """The results for feeds that are contiguous, aligned and of the plan's types."""
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -126,9 +127,31 @@ class Executable:
         finally:
             self._idle.append(workspace)
         if failed >= 0:
-            origins = ", ".join(self.plan.calls[prepared.chunks[failed].call].origins)
-            raise InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
+            raise self._failure(prepared, failed)
         return results
+
+    def repeat(self, feeds: list[Array], moves: Sequence[Move], counter: Array, end: int, flag: Array) -> None:
+        """Run until `counter` reaches `end` or `flag` ends it. `moves` places the feeds and then the results."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self.plan)
+        try:
+            shapes = tuple([feed.shape for feed in feeds])
+            prepared = workspace.prepared.get(shapes) or self._prepare(workspace, shapes)
+            pool, job = self.loaded.pool, Job.from_buffer_copy(prepared.job)
+            pool.grow(prepared.threads)
+            job.arrays, table = 0, (ctypes.c_int64 * (3 * len(moves)))(*itertools.chain(*moves))
+            arguments = ctypes.byref(job), job.table, table, len(moves), counter.ctypes.data, end, flag.ctypes.data
+            failed = native_repeat()(pool.run, pool.address, *arguments)
+        finally:
+            self._idle.append(workspace)
+        if failed >= 0:
+            raise self._failure(prepared, failed)
+
+    def _failure(self, prepared: _Prepared, chunk: int) -> InputError:
+        origins = ", ".join(self.plan.calls[prepared.chunks[chunk].call].origins)
+        return InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
 
     def _prepare(self, workspace: _Workspace, shapes: tuple[Shape, ...]) -> _Prepared:
         sized, threads = self.sized(shapes), self.plan.threads

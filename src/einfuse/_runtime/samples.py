@@ -9,6 +9,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._expr.index import Var
 from einfuse._runtime.plan import Plan, Port
+from einfuse._runtime.steps import HostPlan
 
 _USUAL_SIZE = 128
 _SIZES_TO_TRY = sorted(range(1, 1025), key=lambda size: abs(size - _USUAL_SIZE))
@@ -16,7 +17,7 @@ _MOST_BITS = 22  # in the product of the sizes picked for one input
 _SMALLEST_VOCABULARY = 100
 
 
-def pick_sizes(plan: Plan) -> dict[Var, int]:
+def pick_sizes(plan: Plan | HostPlan) -> dict[Var, int]:
     """A batch of 1 and moderate other sizes. For each guard that then fails, one size moves until it holds."""
     inner = {var for feed in plan.feeds for extent in feed.shape[len(feed.shape) > 1 :] for var in extent.vars}
     most_axes = max((sum(not inner.isdisjoint(n.vars) for n in feed.shape) for feed in plan.feeds), default=0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from einfuse._base.errors import InputError
 from einfuse._base.limits import ALIGNMENT
+from einfuse._expr.guard import Guard
 from einfuse._expr.index import LARGEST_SIZE, Size, Var
 from einfuse._runtime import arena
 from einfuse._runtime.plan import Plan, Port
@@ -27,16 +28,8 @@ class Sized:
 
 
 def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int) -> Sized:
-    sizes = bind_sizes(plan.feeds, shapes)
+    sizes = checked_sizes(plan.feeds, plan.guards, shapes)
     value_of = sizes.__getitem__
-    for guard in plan.guards:
-        if guard.nonneg.evaluate(value_of) < 0:
-            given = ", ".join(
-                f"{feed.name} is {list(shape)}"
-                for feed, shape in zip(plan.feeds, shapes, strict=True)
-                if any(extent.vars & guard.nonneg.vars for extent in feed.shape)
-            )
-            raise InputError(guard.complaint(value_of) + (given and f" ({given})"))
     temporary_bytes = [max(temporary.bytes.evaluate(value_of), 0) for temporary in plan.temporaries]
     offsets, arena_bytes = arena.pack(plan.temporaries, temporary_bytes)
     if arena_bytes > LARGEST_SIZE:
@@ -49,6 +42,19 @@ def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int) -> Sized:
     results = [tuple(extent.evaluate(value_of) for extent in result.shape) for result in plan.results]
     # The extra line keeps threads' scratch areas out of each other's way.
     return Sized(sizes, results, offsets, arena_bytes, scratch + 2 * ALIGNMENT, works, share(works, threads))
+
+
+def checked_sizes(feeds: Sequence[Port], guards: Sequence[Guard], shapes: Sequence[Shape]) -> dict[Var, int]:
+    sizes = bind_sizes(feeds, shapes)
+    for guard in guards:
+        if guard.nonneg.evaluate(sizes.__getitem__) < 0:
+            given = ", ".join(
+                f"{feed.name} is {list(shape)}"
+                for feed, shape in zip(feeds, shapes, strict=True)
+                if feed.name and any(extent.vars & guard.nonneg.vars for extent in feed.shape)
+            )
+            raise InputError(guard.complaint(sizes.__getitem__) + (given and f" ({given})"))
+    return sizes
 
 
 def bind_sizes(feeds: Sequence[Port], shapes: Sequence[Shape]) -> dict[Var, int]:

@@ -18,29 +18,75 @@ from einfuse._base.errors import CompilerError, InputError
 from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, Size, Var
 from einfuse._expr.operators import OPERATORS
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Read, When, postorder
-from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, tensor_of
+from einfuse._tensor.control import Branch, Key, Loop, Outcome
+from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, ancestors, tensor_of
 
 _GRID_POINTS = 1 << 24  # larger reductions are taken in slices
 
 
 def interpret(program: Program, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """The program's outputs for these feeds."""
-    values: dict[Tensor, Array] = {tensor: np.asarray(feeds[tensor.name]) for tensor in program.inputs}
+    arrays = [np.asarray(feeds[tensor.name]) for tensor in program.inputs]
     sizes: dict[Var, int] = {}
-    for feed in program.inputs:
-        for extent, actual in zip(feed.shape, values[feed].shape, strict=True):
+    for feed, array in zip(program.inputs, arrays, strict=True):
+        for extent, actual in zip(feed.shape, array.shape, strict=True):
             if isinstance(extent.atom, Size):
                 sizes.setdefault(extent.atom, actual)
-    for guard in program.guards:
-        if guard.nonneg.evaluate(sizes.__getitem__) < 0:
-            raise InputError(guard.complaint(sizes.__getitem__))
-    for tensor in program.tensors:
-        if tensor not in values:
-            values[tensor] = evaluate(tensor, values, sizes)
-    return {
-        output.name: np.array(values[output.tensor]).reshape([n.evaluate(sizes.__getitem__) for n in output.shape])
-        for output in program.outputs
-    }
+    return dict(zip((output.name for output in program.outputs), _run(program, arrays, sizes), strict=True))
+
+
+def _run(program: Program, arrays: Sequence[Array], outer_sizes: Mapping[Var, int]) -> list[Array]:
+    values: dict[Tensor, Any] = dict(zip(program.inputs, arrays, strict=True))
+    sizes, guards = dict(outer_sizes), list(program.guards)
+
+    def value(root: Tensor) -> Any:
+        for guard in [guard for guard in guards if guard.nonneg.vars.issubset(sizes)]:
+            guards.remove(guard)
+            if guard.nonneg.evaluate(sizes.__getitem__) < 0:
+                raise InputError(guard.complaint(sizes.__getitem__))
+        for tensor in ancestors([root], values.__contains__):
+            if tensor not in values:
+                values[tensor] = _by_kind(tensor, values, sizes)
+        return values[root]
+
+    for measure in program.measures:
+        array = value(measure.tensor)
+        sizes[measure.size] = int(array) if measure.axis is None else array.shape[measure.axis]
+    return [
+        np.array(value(x.tensor)).reshape([n.evaluate(sizes.__getitem__) for n in x.shape]) for x in program.outputs
+    ]
+
+
+def _by_kind(tensor: Tensor, values: Mapping[Tensor, Any], sizes: Mapping[Var, int]) -> Any:
+    operands = [values[operand] for operand in tensor.operands]
+    match tensor:
+        case Key():
+            return np.random.default_rng(tensor.seed).integers(2**64, size=(), dtype=np.uint64)
+        case Outcome():
+            return operands[0][tensor.place]
+        case Branch(bodies=(then, otherwise)):
+            if tensor.count.evaluate(sizes.__getitem__):
+                return _run(then, operands[: len(then.inputs)], sizes)
+            return _run(otherwise, operands[len(then.inputs) :], sizes)
+        case Loop():
+            return _loop(tensor, operands, sizes)
+    return evaluate(tensor, values, sizes)
+
+
+def _loop(loop: Loop, operands: list[Array], sizes: Mapping[Var, int]) -> list[Array]:
+    (body,), count = loop.bodies, loop.states
+    states, trips = operands[:count], list[list[Array]]()
+    while len(trips) < loop.count.evaluate(sizes.__getitem__) and (not loop.is_conditional or states[0]):
+        results = _run(body, [np.array(len(trips)), *states, *operands[count:]], sizes)
+        states = results[:count]
+        trips.append(results[count:])
+    if trips:
+        return [*states, *map(np.stack, zip(*trips, strict=True))]
+    shapes = [[n.evaluate(sizes.__getitem__) if n.vars.issubset(sizes) else 0 for n in x.shape] for x in body.outputs]
+    return (
+        states
+        + [np.empty([0, *shape], x.tensor.dtype.numpy) for shape, x in zip(shapes, body.outputs, strict=True)][count:]
+    )
 
 
 def evaluate(tensor: Tensor, values: Mapping[Tensor, Array], sizes: Mapping[Var, int]) -> Array:

@@ -1,6 +1,6 @@
 """Tensors and programs. Nodes are immutable and compared by identity; names only affect printing.
 
-    Tensor  = Input | Constant | Stage | Scatter
+    Tensor  = Input | Constant | Stage | Scatter                     and the kinds in `control.py`
     Stage   : out[axes] = body                       or  reducer over reduce_axes of body
     Scatter : out = base; out[position] = value      for every point of axes, in order
 
@@ -11,6 +11,7 @@ checks it, or by one of the program's `guards`.
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,10 +20,11 @@ from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import CompilerError
 from einfuse._expr import build
 from einfuse._expr.guard import Guard
-from einfuse._expr.index import ONE, ZERO, Axis, Index, IndexLike, as_index, product, recombine
+from einfuse._expr.index import ONE, ZERO, Axis, Index, IndexLike, Size, as_index, product, recombine
 from einfuse._expr.scalar import Expr, Read, reads_in
 
 Shape = tuple[Index, ...]
+_serials = itertools.count()
 
 
 class Reducer(enum.Enum):
@@ -49,7 +51,7 @@ class Tensor:
     """An array of `shape` and `dtype`. Subscripting gives the expression that reads one element."""
 
     def __init__(self, name: str, shape: Iterable[IndexLike], dtype: DType) -> None:
-        self.name, self.dtype = name, dtype
+        self.name, self.dtype, self.serial = name, dtype, next(_serials)
         self.shape: Shape = tuple(map(as_index, shape))
 
     @property
@@ -80,7 +82,7 @@ class Tensor:
 
 
 class Input(Tensor):
-    """A feed. Each extent is a number or a lone `Size`."""
+    """A feed. Each `Size` of a program that is not measured stands alone as an extent of some feed."""
 
 
 class Constant(Tensor):
@@ -171,21 +173,37 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """A size that is learnt during the run: the extent of `tensor` along `axis`, or else its one int64 element."""
+
+    size: Size
+    tensor: Tensor
+    axis: int | None = None
+
+    def __repr__(self) -> str:
+        return f"size {self.size} = " + f"axis {self.axis} of " * (self.axis is not None) + self.tensor.name
+
+
+@dataclass(frozen=True)
 class Program:
-    """What a front end produces. `guards` are the facts about sizes that each call must satisfy."""
+    """What a front end produces. `guards` are the facts about sizes that each call must satisfy.
+
+    Each of `measures` depends only on those before it.
+    """
 
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     guards: tuple[Guard, ...] = ()
+    measures: tuple[Measure, ...] = ()
 
     @cached_property
     def tensors(self) -> list[Tensor]:
         """All that the outputs need, each after its operands."""
-        return ancestors(output.tensor for output in self.outputs)
+        return ancestors([*(m.tensor for m in self.measures), *(output.tensor for output in self.outputs)])
 
     def __repr__(self) -> str:
         results = [f"output {output.name} = {output.tensor.name}" for output in self.outputs]
-        return "\n".join([*map(repr, self.tensors), *results])
+        return "\n".join([*map(repr, self.tensors), *map(repr, self.measures), *results])
 
 
 # Lets a search or a record overrule a pass: given a topic, the stages, the pass's own answer and the possible ones.
@@ -197,8 +215,8 @@ def tensor_of(read: Read) -> Tensor:
     return read.source
 
 
-def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
-    """`roots` and all that they are computed from, each after its operands."""
+def ancestors(roots: Iterable[Tensor], is_given: Callable[[Tensor], bool] | None = None) -> list[Tensor]:
+    """`roots` and all that they are computed from, each after its operands. One that `is_given` is not looked into."""
     order: list[Tensor] = []
     seen: set[Tensor] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -209,7 +227,8 @@ def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
         elif tensor not in seen:
             seen.add(tensor)
             stack.append((tensor, True))
-            stack += [(operand, False) for operand in reversed(tensor.operands)]
+            if is_given is None or not is_given(tensor):
+                stack += [(operand, False) for operand in reversed(tensor.operands)]
     return order
 
 
