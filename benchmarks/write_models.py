@@ -1,5 +1,7 @@
 """Writes the benchmark's models and their inputs. Files that are already there are kept."""
 
+import itertools
+import json
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,22 +19,24 @@ Inputs = dict[str, torch.Tensor]
 
 SHARED_CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"  # beside some clones, and not ours to ship
 EFFICIENTNET_B0 = tr.EfficientNetConfig(width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280)
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ."  # noqa: RUF001  (the quick brown fox ...)
 
 
-class FirstOutput(torch.nn.Module):  # type: ignore[misc]  # torch is not type-checked
-    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
+class FirstOutputs(torch.nn.Module):  # type: ignore[misc]  # torch is not type-checked
+    def __init__(self, model: torch.nn.Module, names: list[str], count: int) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names, self.count = model, names, count
 
-    def forward(self, *args: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.names, args, strict=True)))[0]
+    def forward(self, *args: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.names, args, strict=True)))[: self.count]
 
 
-def exported(load: Callable[[], torch.nn.Module], inputs: Callable[[], Inputs]) -> Writer:
+def exported(load: Callable[[], torch.nn.Module], inputs: Callable[[], Inputs], outputs: int = 1) -> Writer:
     def write(path: Path) -> Feeds:
         torch.manual_seed(0)
         feeds = inputs()
-        model = FirstOutput(load(), list(feeds)).eval()
+        model = FirstOutputs(load(), list(feeds), outputs).eval()
         torch.onnx.export(
             model, tuple(feeds.values()), path, input_names=list(feeds), external_data=False, verbose=False
         )
@@ -69,6 +73,33 @@ def minilm(path: Path, file: str = "onnx/model.onnx") -> Feeds:
     return feeds | {"token_type_ids": np.zeros((1, 128), np.int64)}
 
 
+def piper(path: Path) -> Feeds:
+    """The published voice, with its noise scales at 0 so that engines can be compared."""
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", VOICE), path)
+    ids = json.loads(Path(hf_hub_download("rhasspy/piper-voices", VOICE + ".json")).read_bytes())["phoneme_id_map"]
+    tokens = np.array([[ids[mark][0] for mark in "_".join(f"^{PHONEMES}$")]])
+    return {"input": tokens, "input_lengths": np.array([tokens.size]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+def detr() -> torch.nn.Module:
+    """The published weights, with the backbone's renamed from timm's ResNet-50 to transformers' own."""
+    config = tr.DetrConfig(backbone_config=tr.ResNetConfig(out_features=["stage4"]), num_labels=91)
+    names = {
+        r"model\.conv1": "model.embedder.embedder.convolution",
+        r"model\.bn1": "model.embedder.embedder.normalization",
+    }
+    parts = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
+    for n in range(3):
+        parts |= {f"conv{n + 1}": f"layer.{n}.convolution", f"bn{n + 1}": f"layer.{n}.normalization"}
+    for stage, (old, new) in itertools.product(range(4), parts.items()):
+        names[rf"layer{stage + 1}\.(\d)\.{old}"] = rf"encoder.stages.{stage}.layers.\1.{new}"
+    model, report = tr.DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50", config=config, key_mapping=names, output_loading_info=True
+    )
+    assert not report["missing_keys"], report["missing_keys"]
+    return model
+
+
 def nasnet_cifar(path: Path) -> Feeds:
     shutil.copyfile(SHARED_CASES / "nasnet_cifar.onnx", path)
     return {"image:0": np.load(SHARED_CASES / "nasnet_cifar.npz")["image"]}
@@ -91,6 +122,8 @@ MODELS: dict[str, Writer] = {
         lambda: tr.WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
         lambda: {"input_features": torch.randn(1, 80, 3000)},
     ),
+    "piper": piper,
+    "detr": exported(detr, lambda: {"pixel_values": torch.randn(1, 3, 480, 640)}, outputs=2),
     # Other families, to check that what was tuned on the models above carries over.
     "convnext_tiny": exported(lambda: tr.ConvNextModel(tr.ConvNextConfig(layer_scale_init_value=0.5)), image),
     "efficientnet_b0": exported(lambda: calibrated(tr.EfficientNetModel(EFFICIENTNET_B0)), image),
