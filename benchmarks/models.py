@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import einfuse
 from benchmarks import race
 from benchmarks.engines import Job
 from benchmarks.report import ERROR_COLUMN, RACE_COLUMNS, Column, Report, Row, decimal, percent
 from einfuse._api.sources import open_source
 from einfuse._base.errors import Error
 from einfuse._expr.scalar import Op, Read
+from einfuse._runtime.hosted import Hosted, Traced
 from einfuse._tensor.ir import Reducer, Stage
 from einfuse._tensor.patterns import points
 
-NAMES = ("nasnet_cifar", "mobilenetv2", "resnet50", "minilm", "bert_base", "vit_base", "distilgpt2", "whisper_encoder")
+NAMES = (
+    *("nasnet_cifar", "mobilenetv2", "resnet50", "minilm", "bert_base", "vit_base", "distilgpt2", "whisper_encoder"),
+    *("piper", "detr"),
+)
 
 
 def run(report: Report, paths: Sequence[Path], threads: int, turns: int) -> list[Row]:
@@ -35,11 +40,20 @@ def _row(job: Job, turns: int) -> Row:
     return {"name": job.path.stem, "flops": flops} | figures | ({} if flops else {"share": None})
 
 
+def traced(job: Job) -> Traced:
+    """A run of a model that has a host program."""
+    hosted = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
+    assert isinstance(hosted, Hosted)
+    return Traced(hosted, [job.feeds[feed.name] for feed in hosted.plan.feeds], [])
+
+
 def contraction_flops(job: Job) -> int:
     """Those of the model as it is written, so that they do not depend on the algorithms that an engine picks."""
+    program = open_source(job.path).load(job.shapes, {})
+    sizes = traced(job).sizes if program.measures else {}
     return sum(
-        2 * points(stage).hi
-        for stage in open_source(job.path).load(job.shapes, {}).tensors
+        2 * points(stage).evaluate(sizes.__getitem__)
+        for stage in program.tensors
         if isinstance(stage, Stage) and stage.reducer is Reducer.SUM
         if isinstance(stage.body, Op) and stage.body.name == "mul"
         if len({arg for arg in stage.body.args if isinstance(arg, Read)}) == 2

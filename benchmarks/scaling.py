@@ -9,7 +9,9 @@ from pathlib import Path
 import einfuse
 from benchmarks import graphs, scratch
 from benchmarks.engines import Feeds, Job
+from benchmarks.models import traced
 from benchmarks.report import Column, Report, Row, decimal, megabytes, percent, ratio
+from einfuse._runtime.hosted import Hosted
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.sizing import Sized
 
@@ -78,6 +80,9 @@ def _row(path: Path, threads: int) -> Row:
 def _planned(job: Job) -> tuple[Plan, Sized]:
     with scratch.empty_cache():
         executable = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
+        if isinstance(executable, Hosted):  # the plan with the most kernels stands for it
+            number, shapes = max(traced(job).launches, key=lambda launch: len(executable.plan.plans[launch[0]].calls))
+            return executable.plan.plans[number], executable.parts[number].sized(shapes)
     return executable.plan, executable.sized([job.shapes[feed.name] for feed in executable.plan.feeds])
 
 

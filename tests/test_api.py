@@ -238,11 +238,11 @@ def test_a_model_that_changes_between_hashing_and_reading_is_refused(builds, mon
 
 
 def test_a_model_that_is_compiled_at_a_call_must_not_have_changed():
-    model = onnx_model("(float[n,m] x, int64[2] s) => (float[?,?] y) { t = Neg(x) y = Reshape(t, s) }")
+    model = onnx_model("(float[n,m] x, int64[1] s) => (float[?,?] y) { t = Neg(x) y = ReduceSum(t, s) }")
     module = einfuse.compile(model)
     model.graph.node[0].op_type = "Abs"
     with pytest.raises(einfuse.Error, match="has changed"):
-        module(X, [2, 6])
+        module(X, [1])
 
 
 def flipped(data, place):

@@ -21,7 +21,7 @@ from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
 from einfuse._expr.memo import compiling
-from einfuse._runtime.executable import Executable
+from einfuse._runtime.hosted import Runnable, runnable
 from einfuse._runtime.plan import Port
 from einfuse._runtime.sizing import bind_sizes
 from einfuse._target.host import resolve_target, usable_cores
@@ -57,7 +57,7 @@ def compile(
     if shapes or records is not None:
         raise InputError("a Schedule takes its shapes when it is made, and uses no records")
     with compiling():
-        executable = Executable(*source._build(settings))
+        executable = runnable(*source._build(settings))
     return Module(executable.plan.feeds, lambda _: executable, executable)
 
 
@@ -107,7 +107,7 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
     return pinned
 
 
-def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Executable:
+def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Runnable:
     key = {"shapes": sorted(shapes.items()), "target": settings.target, "threads": settings.threads}
     entry = (
         None
@@ -117,14 +117,14 @@ def _executable(source: Source, shapes: Shapes, values: Values, settings: Settin
     with compiling():
         built = cache.load(entry, source.folder) if entry else None
         if built is None:
-            from einfuse._build.pipeline import build
+            from einfuse._build.split import build
 
             settings.report("reading the program")
             files = cache.digests(source.folder, source.files()) if entry else None
             built = build(source.load(shapes, values), settings)
             if entry:
                 cache.store(entry, *built, source.folder, files)
-    return Executable(*built)
+    return runnable(*built)
 
 
 def _specialising_module(source: Source, settings: Settings, need: NeedsValues) -> Module:
@@ -133,7 +133,7 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
     deciding = set(need.names)
 
     @functools.lru_cache(_MOST_SPECIALISATIONS)
-    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes | None, ...]) -> Executable:
+    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes | None, ...]) -> Runnable:
         bind_sizes(feeds, feed_shapes)
         values = {
             feed.name: np.frombuffer(content, feed.dtype.numpy).reshape(shape)
@@ -142,7 +142,7 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
         }
         return _executable(source, dict(zip((feed.name for feed in feeds), feed_shapes, strict=True)), values, settings)
 
-    def choose(arrays: list[Array]) -> Executable:
+    def choose(arrays: list[Array]) -> Runnable:
         # Inside a function or a branch, the need for one value may show only once another is known.
         while True:
             known = frozenset(deciding)

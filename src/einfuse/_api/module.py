@@ -10,7 +10,7 @@ import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
-from einfuse._runtime.executable import Executable
+from einfuse._runtime.hosted import Hosted, Runnable
 from einfuse._runtime.plan import Call, Code, Port, RecordUse
 from einfuse._tensor.patterns import estimate
 
@@ -45,9 +45,7 @@ class Kernel:
 class Module:
     """Made by `einfuse.compile`. Any number of threads may run it at once."""
 
-    def __init__(
-        self, feeds: Sequence[Port], choose: Callable[[list[Array]], Executable], executable: Executable | None
-    ):
+    def __init__(self, feeds: Sequence[Port], choose: Callable[[list[Array]], Runnable], executable: Runnable | None):
         """`choose` gives the code for these feeds. Unless their values matter, that is always `executable`."""
         self._feeds, self._choose, self._executable = tuple(feeds), choose, executable
         self._types = [feed.dtype.numpy for feed in feeds]
@@ -78,7 +76,10 @@ class Module:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """The kernels of a run, in order. With symbolic shapes, those of a run at moderate sizes."""
+        """The kernels of a run, in order. With symbolic shapes, those of a run at moderate sizes.
+
+        Those of both sides of a branch are listed, and those of a loop once.
+        """
         plan = self._compiled().plan
         calls = sorted((call for call in plan.calls if estimate(call.tasks) > 0), key=lambda call: call.phase)
         return [Kernel(call, plan.codes[call.code]) for call in calls]
@@ -90,6 +91,8 @@ class Module:
         if executable.plan.sizes:
             sizes = ", ".join(map(str, executable.plan.sizes))
             raise InputError(f"the workspace depends on the sizes {sizes}; pin them with shapes= to learn it")
+        if isinstance(executable, Hosted) and any(plan.sizes for plan in executable.plan.plans):
+            raise InputError("the workspace depends on sizes that come from the data")
         return executable.sized([tuple(n.hi for n in feed.shape) for feed in self._feeds]).arena_bytes
 
     @property
@@ -97,7 +100,7 @@ class Module:
         """How many distinct kernels were `hits` and `misses` in the tuning records, and why any record was `stale`."""
         return self._compiled().plan.records
 
-    def _compiled(self) -> Executable:
+    def _compiled(self) -> Runnable:
         if self._executable is None:
             raise InputError("the values of this model's inputs decide its shapes, so it is compiled at each new value")
         return self._executable

@@ -23,6 +23,7 @@ import xxhash
 from einfuse._base.dtypes import Array
 from einfuse._runtime.memory import allocate
 from einfuse._runtime.plan import Plan
+from einfuse._runtime.steps import HostPlan
 
 FORMAT_VERSION = 1
 LARGEST_CACHE = 8 << 30
@@ -51,7 +52,7 @@ def entry_for(**parts: object) -> Path:
     return folder() / f"{xxhash.xxh3_128_hexdigest(repr(sorted(parts.items())).encode())}.module"
 
 
-def load(entry: Path, beside: Path) -> tuple[Plan, Array] | None:
+def load(entry: Path, beside: Path) -> tuple[Plan | HostPlan, Array] | None:
     try:
         with entry.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
@@ -82,7 +83,7 @@ def digests(beside: Path, files: Iterable[str]) -> dict[str, str] | None:
         return None
 
 
-def store(entry: Path, plan: Plan, weights: Array, beside: Path, files: dict[str, str] | None) -> None:
+def store(entry: Path, plan: Plan | HostPlan, weights: Array, beside: Path, files: dict[str, str] | None) -> None:
     """`files` has the `digests`, taken before they were read, of what the module depends on beyond its key."""
     if files is None or digests(beside, files) != files:
         return

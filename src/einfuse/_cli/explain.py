@@ -37,9 +37,8 @@ def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
         case None:
             return {"kernels": kernels}
         case Form.IMPORTED | Form.REWRITTEN:
-            program = _program(subject, form)
-            text = repr(program) if only is None else _part(program, calls[only].origins)
-            return {"kernels": kernels, "program": text}
+            parts = [repr(x) if only is None else _part(x, calls[only].origins) for x in _programs(subject, form)]
+            return {"kernels": kernels, "program": "\n\n".join(filter(None, parts))}
         case Form.LOOPS:
             texts = _loops(subject)
         case Form.LLVM | Form.ASM:
@@ -68,9 +67,10 @@ def _kernel(subject: Subject, place: int, call: Call) -> Report:
     }
 
 
-def _program(subject: Subject, form: Form) -> Program:
+def _programs(subject: Subject, form: Form) -> list[Program]:
     """The cache keeps no early forms, so the passes run again."""
     from einfuse._build.pipeline import rewrite
+    from einfuse._build.split import plain_programs
 
     source, shapes, values = open_source(subject.source), subject.shapes, dict[str, Array]()
     while True:
@@ -83,7 +83,9 @@ def _program(subject: Subject, form: Form) -> Program:
             shapes = {name: array.shape for name, array in feeds.items()}
             values |= {name: feeds[name] for name in need.names}
         else:
-            return program if form is Form.IMPORTED else rewrite(program, subject.settings)
+            return (
+                [program] if form is Form.IMPORTED else [rewrite(x, subject.settings) for x in plain_programs(program)]
+            )
 
 
 def _part(program: Program, origins: Collection[str]) -> str:
@@ -102,7 +104,7 @@ def _loops(subject: Subject) -> dict[int, str]:
     from einfuse._schedule.steps import replay
 
     settings = subject.settings
-    _, instances = fuse(_program(subject, Form.REWRITTEN), settings)
+    instances = [x for program in _programs(subject, Form.REWRITTEN) for x in fuse(program, settings)[1]]
     recorded, _ = settings.tuning.recorded([instance.kernel for instance in instances])
     texts = {
         source_of(launch, settings.target)[0]: repr(launch.function)

@@ -1,6 +1,8 @@
 """The model that a command works on: compiled, and with its inputs."""
 
+import itertools
 import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,13 +17,15 @@ from einfuse._build.settings import Settings
 from einfuse._cli import hub
 from einfuse._cli.feeds import parse_shapes, read_arrays
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
-from einfuse._expr.index import Index
+from einfuse._expr.index import ZERO, Index
 from einfuse._runtime.executable import Executable
-from einfuse._runtime.plan import Call
+from einfuse._runtime.hosted import Runnable, Traced
+from einfuse._runtime.plan import Call, Plan
 from einfuse._runtime.samples import pick_sizes, random_feeds
-from einfuse._runtime.sizing import Sized
+from einfuse._runtime.sizing import Sized, bind_sizes
 
 Report = dict[str, Any]  # what --json prints
+_COSTS = ("tasks", "flops", "traffic")
 
 
 @dataclass
@@ -32,35 +36,56 @@ class Subject:
     shapes: dict[str, tuple[int, ...]]
     settings: Settings
     module: Module
-    executable: Executable
+    executable: Runnable
     arrays: list[Array]
     is_random: bool
     compile_seconds: float
 
     @cached_property
-    def sized(self) -> Sized:
-        return self.executable.sized([array.shape for array in self.arrays])
+    def _launches(self) -> list[tuple[int, Plan, Sized, int]]:
+        """Each plan at each of its shapes in a run: the number of its first call, its sizes, and how often it runs."""
+        whole = self.executable
+        if isinstance(whole, Executable):
+            return [(0, whole.plan, whole.sized([array.shape for array in self.arrays]), 1)]
+        return [
+            (whole.plan.first_calls[part], whole.plan.plans[part], whole.parts[part].sized(shapes), count)
+            for (part, shapes), count in Traced(whole, self.arrays, []).launches.items()
+        ]
 
     @cached_property
     def launched(self) -> dict[int, Call]:
-        """The calls of a run on these feeds, in order, by their places in the plan."""
-        works = sorted(self.sized.works, key=lambda work: work.phase)
-        return {work.call: self.executable.plan.calls[work.call] for work in works}
+        """The calls of a run on these feeds, in order, by their places in the plan. Their costs are numbers.
 
-    def value(self, index: Index) -> int:
-        return index.evaluate(self.sized.sizes.__getitem__)
+        Those of a call in a loop are totals.
+        """
+        calls, totals = self.executable.plan.calls, defaultdict[int, Counter[str]](Counter)
+        for first, plan, sized, count in self._launches:
+            for work, cost in itertools.product(sorted(sized.works, key=lambda work: work.phase), _COSTS):
+                value = getattr(plan.calls[work.call], cost).evaluate(sized.sizes.__getitem__)
+                totals[first + work.call][cost] += count * value
+        return {
+            number: replace(
+                calls[number], tasks=ZERO + x["tasks"], flops=ZERO + x["flops"], traffic=ZERO + x["traffic"]
+            )
+            for number, x in totals.items()
+        }
+
+    def value(self, cost: Index) -> int:
+        return cost.offset
 
     def report(self) -> Report:
         feeds = zip(self.executable.plan.feeds, self.arrays, strict=True)
+        sizes = bind_sizes(self.executable.plan.feeds, [array.shape for array in self.arrays])
+        arenas = {first: sized.arena_bytes for first, _, sized, _ in self._launches}
         return {
             "threads": self.settings.threads,
             "compile_seconds": self.compile_seconds,
             "random_inputs": self.is_random,
             "inputs": {feed.name: {"dtype": str(array.dtype), "shape": array.shape} for feed, array in feeds},
-            "sizes": {size.name: value for size, value in self.sized.sizes.items()},
+            "sizes": {size.name: value for size, value in sizes.items()},
             "kernel_count": len(self.launched),
             "records": self.executable.plan.records._asdict(),
-            "workspace_bytes": self.sized.arena_bytes,
+            "workspace_bytes": sum(arenas.values()),
         }
 
 

@@ -39,6 +39,8 @@ class Whole:
 
 
 def whole_kernel(program: Program) -> Whole:
+    if program.measures:
+        raise UnsupportedError("a program with sizes that come from its data cannot be scheduled by hand")
     taken: set[str] = set()
     handles: dict[Source, Tensor] = {}
     params: dict[Tensor, Param] = {}
