@@ -5,12 +5,12 @@ from math import prod
 
 from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.script import Loops, Script, address_of, extents_of, is_constant, stride_of
-from einfuse._autoschedule.tiles import Tile, is_window
+from einfuse._autoschedule.tiles import CHAINS, Tile, is_window
 from einfuse._expr.index import Axis
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack
 from einfuse._tensor.ir import Stage, tensor_of
-from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions
+from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions, is_long_chain
 
 _LONGEST_UNROLLED_EPILOGUE = 160  # instructions; a longer one loops over the tile's rows
 _PRODUCTS_AN_ITERATION = 64
@@ -60,6 +60,10 @@ def _elementwise(loops: Loops, stage: Stage, tile: Tile, after_mates: bool) -> N
             stride_of(address_of(read), stage.axes[tile.row]) == 1 for read in stage.reads if tile.vector < stage.rank
         )
         unrolls = length <= _LONGEST_UNROLLED_EPILOGUE or (transposes and not after_mates)
+        side_by_side = CHAINS * loops.script.target.lanes // tile.width
+        if not unrolls and 1 < side_by_side < tile.rows and is_long_chain(stage.body):
+            loops.cut(tile.row, side_by_side)
+            unrolls = True
         loops.take(tile.row, Kind.UNROLL if unrolls else Kind.SERIAL)
     if vectorized:
         assert tile.vector is not None
@@ -79,7 +83,7 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
             loops.take(tile.row, Kind.UNROLL)
         loops.take(last, Kind.UNROLL)
     else:
-        loops.cut(last, unrolled_steps(stage, products))
+        loops.cut(last, unrolled_steps(stage, tile, products))
         loops.take(last, Kind.UNROLL)
     if tile.row is not None:
         loops.take(tile.row, Kind.UNROLL)
@@ -87,14 +91,19 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
         loops.take(tile.vector, Kind.VECTOR)
 
 
-def unrolled_steps(stage: Stage, products: int) -> int:
+def unrolled_steps(stage: Stage, tile: Tile, products: int) -> int:
     """How many steps of the innermost reduction axis one iteration takes, to make the loop's own cost small."""
     depth = stage.reduce_axes[-1].extent.value
     if instructions(stage.body) > 4:
         return 1
     if depth is not None and is_window(stage):
         # The steps of a window share loads, and keeping those in registers would spill the totals.
-        return depth if depth * products <= _PRODUCTS_AN_ITERATION // 2 else 1
+        shares = tile.row is not None and any(
+            0 < stride_of(address, stage.axes[tile.row]) < depth * stride_of(address, stage.reduce_axes[-1])
+            and stride_of(address, stage.reduce_axes[-1]) <= tile.rows * stride_of(address, stage.axes[tile.row])
+            for address in map(address_of, stage.reads)
+        )
+        return depth if depth * products <= _PRODUCTS_AN_ITERATION * (1 if shares else 3) // 2 else 1
     steps = 4 if 4 * products <= _PRODUCTS_AN_ITERATION else 2
     return steps if depth is None or depth % steps == 0 or depth > 16 * steps else 1
 

@@ -10,10 +10,10 @@ from einfuse._autoschedule.script import Loops, Script, depth_of, extents_of, pa
 from einfuse._autoschedule.single import schedule_at
 from einfuse._autoschedule.tiles import tile_for
 from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, product
-from einfuse._expr.scalar import When
+from einfuse._expr.scalar import Read, When
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.ir import Stage, indices_of
-from einfuse._tensor.patterns import estimate, has_conditions, instructions
+from einfuse._tensor.patterns import estimate, has_conditions, instructions, sliding_axes
 
 Extents = dict[str, list[int]]  # for each stage, those of its output axes within one block
 _CYCLES_TO_START_A_STAGE = 40
@@ -97,7 +97,7 @@ class _BlockModel:
         # The stages that take cache: a reduction stays in registers, and what is padded lies inside its padding.
         padded = {x.name for stage in self.stages if isinstance(stage.body, When) for x in stage.operands}
         self.tiles = [stage for stage in self.stages if stage.reducer is None and stage.name not in padded]
-        self.work = {stage.name: len(stage.reads) + instructions(stage.body) for stage in self.stages}
+        self.work = {stage.name: _instructions_a_point(stage, script) for stage in self.stages}
         aligned = [found for name, found in self.contractions.items() if name in script.kernel.aligned]
         self.batch = {axis for found in aligned for axis in found.batch if axis < shared}
         self.units = [1] * shared
@@ -136,13 +136,7 @@ class _BlockModel:
     def cycles(self, sizes: Sequence[int]) -> float:
         target, extents = self.script.target, self.extents(sizes)
         held = sum(prod(extents[stage.name]) * stage.dtype.bytes for stage in self.tiles)
-        slowdown = (
-            1
-            if held <= target.l1_bytes * 3 // 4
-            else 1.15
-            if held <= target.l2_bytes // 2
-            else 1 + held / target.l2_bytes
-        )
+        slowdown = 1 if held <= target.l1_bytes * 3 // 4 else 1.15 + 2 * max(held / target.l2_bytes - 0.6, 0)
         task = sum(self._stage_cycles(stage, extents[stage.name], slowdown) for stage in self.stages)
         tasks = prod(map(parts, self.whole, sizes))
         filled = prod(self.whole) / (tasks * prod(sizes))
@@ -192,6 +186,17 @@ class _BlockModel:
         if axis < self.shared - 1:
             return 1
         return minimum(maximum((ZERO + self.script.target.l1_bytes) // row_bytes, 1), _MOST_DYNAMIC_ROWS)
+
+
+def _instructions_a_point(stage: Stage, script: Script) -> float:
+    """Those that limit its speed: conditions are settled by cutting loops, and a window's loads are shared."""
+    if isinstance(stage.body, When):
+        inside = stage.body.args[1]
+        in_place = isinstance(inside, Read) and inside.source.name in script.nest.by_name
+        return 0.2 if in_place else 3 + instructions(inside)
+    if stage.reducer and any(sliding_axes(stage, read) for read in stage.reads):
+        return 0.4 + max(instructions(stage.body), 1)
+    return len(stage.reads) + instructions(stage.body)
 
 
 def _reach(index: Index, lengths: dict[Axis, int]) -> int:

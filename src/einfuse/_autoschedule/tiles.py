@@ -17,9 +17,10 @@ from einfuse._autoschedule.script import (
 )
 from einfuse._expr.index import Index
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
-from einfuse._tensor.patterns import has_conditions, instructions, switch_axes
+from einfuse._tensor.patterns import instructions, is_long_chain, switch_axes, tested_axes
 
 _LONGEST_UNROLLED_WINDOW = 8
+CHAINS = 4  # vectors whose long chains of instructions run side by side
 _TOTALS = 8  # independent sums that keep two pipelines of latency four busy
 
 
@@ -84,12 +85,12 @@ def _reduction_tile(script: Script, stage: Stage, extents: Sequence[int]) -> Til
     vector = min(reversed(range(len(extents))), key=cost)
     vectors = parts(extents[vector], lanes)
     if vector >= stage.rank:
-        return Tile(vector, lanes * min(vectors, 4 if work < 8 else 2))
+        return Tile(vector, lanes * min(vectors, CHAINS if work < 8 or is_long_chain(stage.body) else 2))
     others = [axis for axis in range(stage.rank) if axis != vector and extents[axis] > 1]
     window = extents[-1] if is_window(stage) else 0
     if window and others:
-        # Neighbouring outputs share loads; a row of weights and the part of the input under it stay in registers.
-        room = script.target.registers - 2 * window - 1
+        # Neighbouring outputs share loads; a row of weights stays in registers, and the inputs pass through.
+        room = min(script.target.registers - window - 2, script.target.registers * 5 // 8)
         return Tile(vector, lanes, others[-1], even_size(extents[others[-1]], max(min(room, 16), 4)))
     width = min(vectors, _TOTALS if work < 8 else 2)
     if others and width < 4 and work < 8:
@@ -124,5 +125,7 @@ def _elementwise_tile(script: Script, stages: Sequence[Stage], extents: Sequence
     for row in reversed(free):
         if extents[row] > 1 and any(stride_of(address, lead.axes[row]) == 1 for address in crossing):
             return Tile(vector, lanes, row, min(lanes, extents[row]), switches)
-    simple = work < 8 and not switches and not any(has_conditions(stage.body) for stage in stages)
-    return Tile(vector, lanes * (2 if simple and lead.shape[vector].value is not None else 1), switches=switches)
+    vectors = 1
+    if not switches and not any(stage.axes[vector] in tested_axes(stage.body) for stage in stages):
+        vectors = CHAINS if any(is_long_chain(stage.body) for stage in stages) else 2 if work < 16 else 1
+    return Tile(vector, lanes * vectors, switches=switches)

@@ -1,6 +1,8 @@
 """Turns LLVM IR into object code. Both kernels and the thread pool are built with it."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import llvmlite.binding as llvm
 
@@ -28,11 +30,26 @@ def _prepared(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return module
 
 
+@contextlib.contextmanager
+def _constants_near_their_uses(triple: str) -> Iterator[None]:
+    """LLVM would hoist an epilogue's constants over the loop of a register tile, and spill totals to make room.
+
+    On x86 a constant is a cheap operand in memory. The option is the process's, so it is put back for other users.
+    """
+    llvm.set_option("", f"-disable-machine-licm={triple.startswith('x86'):d}")
+    try:
+        yield
+    finally:
+        llvm.set_option("", "-disable-machine-licm=0")
+
+
 def object_code(source: str, triple: str, cpu: str) -> bytes:
     machine = _machine(triple, cpu)
-    return bytes(machine.emit_object(_prepared(source, machine)))
+    with _constants_near_their_uses(triple):
+        return bytes(machine.emit_object(_prepared(source, machine)))
 
 
 def assembly(source: str, triple: str, cpu: str) -> str:
     machine = _machine(triple, cpu)
-    return str(machine.emit_assembly(_prepared(source, machine)))
+    with _constants_near_their_uses(triple):
+        return str(machine.emit_assembly(_prepared(source, machine)))

@@ -5,6 +5,7 @@ LLVM runs almost no optimisation on it, so common values are shared and invarian
 result is 0, or 1 if an index from data was out of range. No name from the user's program appears in the text.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -95,12 +96,14 @@ class _Emitter:
         text = self.text
         for statement in body:
             match statement:
-                case ir.Write(place, value):
-                    stored = self.expr(value)
-                    if value.dtype is DType.BOOL:
-                        stored = text.convert("zext", stored, "i8")
-                    self.memory.store(self._access(place), stored)
-                    self._forget(place.buffer)
+                case ir.Write():
+                    self._store(statement.place, self.expr(statement.value))
+                case ir.Together(writes):
+                    orders = [list(postorder([write.value], _operands, text.cache)) for write in writes]
+                    for node in filter(None, itertools.chain(*itertools.zip_longest(*orders))):
+                        self.expr(node)
+                    for place, value in [(write.place, self.expr(write.value)) for write in writes]:
+                        self._store(place, value)
                 case ir.Fetch(buffer, address):
                     flags = [constant(flag, "i32") for flag in (0, 2, 1)]  # a read, into the second level, of data
                     text.line(text.call("void", "llvm.prefetch.p0", self._pointer(buffer, address), *flags))
@@ -111,6 +114,11 @@ class _Emitter:
                     self._branch(taken)
                 case ir.For():
                     self._loop(statement)
+
+    def _store(self, place: ir.Load, value: Value) -> None:
+        stored = self.text.convert("zext", value, "i8") if place.dtype is DType.BOOL else value
+        self.memory.store(self._access(place), stored)
+        self._forget(place.buffer)
 
     def _forget(self, buffer: Source) -> None:
         for node in self.readers.pop(buffer, ()):

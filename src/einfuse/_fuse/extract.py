@@ -55,7 +55,7 @@ class _Cutter:
             first = [group.aligned[old][x] for x in loops] if old in group.aligned else []
             order = first + [axis for axis in self.layouts[old].order if axis not in first]
             column = old.axes[self.layouts.columns[old]] if old in self.layouts.columns else None
-            reduced = self.layouts.by_memory(old, old.reduce_axes, column)
+            reduced = self.layouts.reduction_order(old, column)
             axes, reduce_axes = (
                 make_axes(old.shape[axis] for axis in order),
                 make_axes((k.extent for k in reduced), "k"),

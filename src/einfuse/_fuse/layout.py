@@ -12,6 +12,7 @@ from einfuse._expr.scalar import Read
 from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, indices_of, tensor_of
 from einfuse._tensor.patterns import column_axes, consumers_of, estimate, reduced_reads
 
+_LONGEST_WINDOW = 8
 _CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of the first-level cache
 
 
@@ -83,6 +84,15 @@ class Layouts:
         for place, axis in enumerate(axes):
             if axis not in main.vars:
                 order.insert(order.index(axes[place - 1]) + 1 if place else 0, axis)
+        return order
+
+    def reduction_order(self, stage: Stage, column: Axis | None) -> list[Axis]:
+        """A contraction's innermost steps are unrolled. Those of a window would share loads, and spill its totals."""
+        order = self.by_memory(stage, stage.reduce_axes, column)
+        if column is not None and len(order) > 1 and order[-1].extent.hi <= _LONGEST_WINDOW:
+            subscripts = [index for read in stage.reads for index in read.indices if order[-1] in index.vars]
+            if any(not index.vars.isdisjoint(stage.axes) for index in subscripts):
+                order[-2:] = order[-1], order[-2]
         return order
 
     def _order(self, stage: Stage) -> tuple[int, ...]:

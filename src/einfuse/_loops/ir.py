@@ -123,6 +123,13 @@ class Write:
 
 
 @dataclass(frozen=True)
+class Together:
+    """Writes that do not depend on each other. Their instructions are interleaved, to hide one another's latency."""
+
+    body: list[Write]
+
+
+@dataclass(frozen=True)
 class Fetch:
     """Start bringing an address into the second-level cache. It may be out of range."""
 
@@ -144,7 +151,7 @@ class If:
     body: list[Statement]
 
 
-Statement = Write | Fetch | For | If
+Statement = Write | Together | Fetch | For | If
 
 
 @dataclass(frozen=True)
@@ -166,7 +173,7 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement, nested ones included."""
     for statement in body:
         yield statement
-        if isinstance(statement, For | If):
+        if isinstance(statement, For | If | Together):
             yield from walk(statement.body)
 
 
@@ -175,6 +182,8 @@ def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
         match statement:
             case Write(place, value):
                 text = f"{place} = {value}"
+            case Together():
+                text = "together:"
             case Fetch(buffer, address):
                 text = f"prefetch {buffer.name}[{address}]"
             case For(var, start, stop):
@@ -182,5 +191,5 @@ def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
             case If(condition):
                 text = f"if {condition}:"
         yield "  " * depth + text
-        if isinstance(statement, For | If):
+        if isinstance(statement, For | If | Together):
             yield from _lines(statement.body, depth + 1)

@@ -7,6 +7,7 @@ unrolled or vectorized. If reduction loops lie outside that run too, the totals 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ from einfuse._expr.scalar import Expr
 from einfuse._loops.ir import END_TASK, FIRST_TASK, Buffer, Fetch, Lane, Load, Space, Statement, Write
 from einfuse._lower import partition
 from einfuse._lower.allocation import Allocation
+from einfuse._lower.ordering import by_last_load, interleaved
 from einfuse._lower.storage import Storage, power_of_two_above
-from einfuse._lower.tiles import Window, guarded, tile_loop
+from einfuse._lower.tiles import Tails, Window, guarded, tile_loop
 from einfuse._lower.values import Point, Row, Values
 from einfuse._lower.vectors import across_lanes
 from einfuse._schedule.nest import Block, Kind, Loop, Nest, Site
@@ -155,8 +157,7 @@ class NestLowering:
         block, loop, rest = frame.block, loops[0], loops[1:]
         span = frame.spans[loop.axis]
         if loop.kind is Kind.VECTOR:
-            chunks = self._vectors(frame, loop)
-            return guarded(build.less(0, span.extent), lambda: [line for chunk in chunks for line in leaf(chunk)])
+            return self._vector_loop(frame, loop, leaf)
 
         def enter(at: _Frame) -> list[Statement]:
             before, inside = self._guests(at, loop) if at.hosts else ([], at)
@@ -164,7 +165,11 @@ class NestLowering:
 
         holds_totals = frame.in_registers and not block.reduces(loop)
         if loop.kind is Kind.UNROLL and (span.extent.value is not None or holds_totals):
-            return [line for at in self._unrolled(frame, loop, rest) for line in enter(at)]
+            lines = [line for at in self._unrolled(frame, loop, rest) for line in enter(at)]
+            if holds_totals and rest and block.reduces(rest[0]):
+                return by_last_load(lines)
+            alone = block.position(loop.name) > self._deepest_site[block.name]
+            return interleaved(frame.body, lines) if alone and not block.stage.reducer else lines
         window, inner_tasks = None, ONE
         if loop.kind is Kind.PARALLEL:
             later = block.loops[block.position(loop.name) + 1 :]
@@ -179,8 +184,27 @@ class NestLowering:
             return enter(at)
 
         following = next((x for x in block.loops[block.position(loop.name) + 1 :] if x.axis == loop.axis), None)
-        peel = following is not None and following.is_expanded
-        return tile_loop(f"{block.name}.{loop.name}", span, loop.step, window, peel, tile)
+        tails = Tails.SHARED
+        if following is not None and following.is_expanded:
+            holds_tile = block.stage.reducer or self._deepest_site[block.name] >= block.position(loop.name)
+            tails = Tails.HALVED if holds_tile else Tails.WHOLE
+        return tile_loop(f"{block.name}.{loop.name}", span, loop.step, window, tails, tile)
+
+    def _vector_loop(self, frame: _Frame, loop: Loop, leaf: Leaf) -> list[Statement]:
+        span = frame.spans[loop.axis]
+        if span.extent.value is None and not frame.in_registers and min(loop.trips.hi, span.capacity.hi) > self.lanes:
+            # With no totals to keep, a tail of unknown length is a loop over whole vectors, and one masked vector.
+            single = replace(loop, trips=as_index(self.lanes))
+
+            def vector(part: Span, _: Index) -> list[Statement]:
+                return self._vector_loop(frame.at(loop.axis, part), single, leaf)
+
+            return tile_loop(f"{frame.block.name}.{loop.name}", span, single.trips, None, Tails.WHOLE, vector)
+
+        def vectors() -> list[Statement]:
+            return interleaved(frame.body, [line for chunk in self._vectors(frame, loop) for line in leaf(chunk)])
+
+        return guarded(build.less(0, span.extent), vectors)
 
     def _cut(self, frame: _Frame, loops: Loops, leaf: Leaf) -> list[Statement] | None:
         """The loops as pieces with one condition fewer, if that can be done here."""

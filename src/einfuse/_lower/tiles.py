@@ -1,5 +1,6 @@
 """How one loop of a nest cuts a span into tiles, and how its last, shorter tile is dealt with."""
 
+import enum
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +14,12 @@ Body = Callable[[Span, Index], list[Statement]]  # given the tile and its number
 Window = tuple[Index, Index]  # the first tile to visit, and the end
 
 
+class Tails(enum.Enum):
+    SHARED = enum.auto()  # every tile runs the same code
+    WHOLE = enum.auto()  # full tiles and each kind of tail get code of their own
+    HALVED = enum.auto()  # and a tail of unknown length is computed as a whole or a half tile, whichever holds it
+
+
 def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statement]:
     if isinstance(condition, Const):
         return body() if condition.value else []
@@ -20,12 +27,11 @@ def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statem
     return [If(condition, statements)] if statements else []
 
 
-def tile_loop(name: str, span: Span, step: Index, window: Window | None, peel: bool, body: Body) -> list[Statement]:
-    """Visit the tiles of `span`. With `peel`, full tiles and each kind of tail get code of their own."""
+def tile_loop(name: str, span: Span, step: Index, window: Window | None, tails: Tails, body: Body) -> list[Statement]:
     if step is ONE:
         return _counted(name, span.extent, window, lambda i: body(Span.exactly(span.start + i, ONE), i))
-    if peel and step.value is not None:
-        return _peeled(name, span, step.value, window, body)
+    if tails is not Tails.SHARED and step.value is not None:
+        return _peeled(name, span, step.value, window, tails is Tails.HALVED, body)
 
     def tile(number: Index) -> list[Statement]:
         extent = minimum(step, span.extent - number * step)
@@ -64,7 +70,7 @@ def _counted(
     return [For(var, start, stop, statements)] if statements else []
 
 
-def _peeled(name: str, span: Span, step: int, window: Window | None, body: Body) -> list[Statement]:
+def _peeled(name: str, span: Span, step: int, window: Window | None, halved: bool, body: Body) -> list[Statement]:
     most = min(span.capacity.hi, span.extent.hi)
     full, statements = span.extent // step, []
     if most >= step and (span.choices is None or max(span.choices) >= step):
@@ -76,9 +82,9 @@ def _peeled(name: str, span: Span, step: int, window: Window | None, body: Body)
     if span.choices is not None:
         tails = [(build.equal(rest, n), Span.exactly(start, as_index(n))) for n in _tails(span.choices, step)]
     elif rest is not ZERO:
-        # A tail of unknown length is computed as a whole or a half tile, whichever holds it.
         shortest = 1
-        for capacity in sorted({min(most, size) for size in ((step + 1) // 2, step)} if step > 2 else {1}):
+        half = (step + 1) // 2 if halved else step
+        for capacity in sorted({min(most, half), min(most, step)} if step > 2 else {1}):
             longest = min(capacity, step - 1)
             fits = build.within(rest - shortest, longest - shortest + 1)
             extent = minimum(maximum(rest, 1), longest)

@@ -10,6 +10,7 @@ from einfuse._tensor.ir import Stage, Tensor
 
 TYPICAL_SIZE = 64
 _LONGEST_SWITCH = 8
+_LONG_CHAIN, _LONGEST_INLINE, _MOST_NODES_IN_A_CHAIN = 12, 40, 64
 _CHEAP_CHOICE = 16  # instructions for which computing every side costs little
 
 
@@ -31,8 +32,19 @@ def instructions(body: Expr) -> int:
     return sum(map(cost_of, postorder([body])))
 
 
+def is_long_chain(body: Expr) -> bool:
+    """Whether the body is mostly costly functions, each of whose instructions waits for the one before."""
+    costs = list(map(cost_of, postorder([body])))
+    return _LONG_CHAIN <= max(costs) <= _LONGEST_INLINE and len(costs) <= _MOST_NODES_IN_A_CHAIN
+
+
 def has_conditions(body: Expr) -> bool:
     return any(isinstance(node, When) for node in postorder([body]))
+
+
+def tested_axes(body: Expr) -> set[Axis]:
+    """Those that the body's conditions depend on."""
+    return {axis for node in postorder([body]) if isinstance(node, When) for axis in axes_in(node.args[0])}
 
 
 def switch_axes(stage: Stage) -> list[Axis]:
