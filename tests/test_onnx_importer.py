@@ -81,14 +81,14 @@ def test_stages_name_their_node():
 
 
 def test_all_needed_values_are_asked_for_at_once():
-    model = parse("""(float[6] x, int64[2] shape, int64[1] start, int64[1] end) => (float[] y) {
-        r = Reshape(x, shape) last = Neg(end) y = Slice(r, start, last) }""")
+    model = parse("""(float[2,3] x, int64[1] added, int64[1] end, int64[1] summed) => (float[] y) <int64[1] at = {0}> {
+        r = Slice(x, at, end) u = Unsqueeze(r, added) axes = Neg(summed) y = ReduceSum(u, axes) }""")
     with pytest.raises(NeedsValues) as refusal:
         load(model)
-    assert refusal.value.names == ("shape", "start", "end")
-    values = {"shape": np.array([3, 2]), "start": np.array([1]), "end": np.array([1])}
-    program = load(model, values=values)
-    assert interpret(program, {"x": np.arange(6, dtype=np.float32), **values})["y"].tolist() == [[2, 3]]
+    assert refusal.value.names == ("added", "summed")
+    values = {"added": np.array([0]), "summed": np.array([1])}
+    feeds = {"x": np.arange(6, dtype=np.float32).reshape(2, 3), "end": np.array([1]), **values}
+    assert interpret(load(model, values=values), feeds)["y"].tolist() == [[[3]]]
 
 
 def test_functions_take_attributes_and_optional_inputs():
@@ -99,13 +99,12 @@ def test_functions_take_attributes_and_optional_inputs():
     assert run(load(parse(text)), x=[-8, 3]).tolist() == [-1, 1]
 
 
-def test_a_condition_on_pinned_shapes_chooses_a_branch():
+def test_a_condition_on_shapes_chooses_a_branch():
     model = parse("""(float[n] x) => (float[] y) <int64 two = {2}> { size = Size(x) c = Less(size, two) t = Abs(x)
         y = If<then_branch = a () => (float[] p) { p = Neg(t) }, else_branch = b () => (float[] t) {}>(c) }""")
     assert run(load(model, {"x": [1]}), x=[3]).tolist() == [-3]
     assert run(load(model, {"x": [2]}), x=[3, -4]).tolist() == [3, 4]
-    with pytest.raises(UnsupportedError, match=r"If 'y': .* pin the shapes"):
-        load(model)
+    assert [run(load(model), x=x).tolist() for x in ([3], [3, -4])] == [[-3], [3, 4]]
 
 
 def test_nodes_may_come_in_any_order():
@@ -114,11 +113,11 @@ def test_nodes_may_come_in_any_order():
 
 def test_unsupported_operators_are_listed_together():
     text = """(float[4] x, int64[1] k) => (float[] y) {
-        a, i = TopK(x, k) b, j = TopK(a, k) c = vendor.Magic(b) y = local.f(c) unread = Unique(x) }
-        <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = Det(p) }"""
+        a = SequenceAt(x, k) b = SequenceAt(a, k) c = vendor.Magic(b) y = local.f(c) unread = Optional(x) }
+        <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = ImageDecoder(p) }"""
     with pytest.raises(UnsupportedError) as refusal:
         load(parse(text))
-    listed = "Det (node 'q'), TopK (2 nodes, first 'a'), vendor.Magic (node 'c')"
+    listed = "ImageDecoder (node 'q'), SequenceAt (2 nodes, first 'a'), vendor.Magic (node 'c')"
     assert str(refusal.value) == f"unsupported operators: {listed}"
 
 

@@ -60,7 +60,11 @@ def check(case, execute):
             outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, feeds)
         for actual, expected in zip(execute(case.model, feeds), map(as_array, outputs), strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-            if expected.dtype.kind == "f":
+            if case.name.startswith("test_bernoulli"):  # random, so test_onnx_random.py judges its distribution
+                assert np.isin(actual, [0, 1]).all()
+            elif expected.dtype.name == "bfloat16":  # as in ONNX's own runner
+                np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=2**-6, atol=case.atol)
+            elif expected.dtype.kind == "f":
                 atol = case.atol
                 if ROUNDED.search(case.name) or case.name in DISPUTED:
                     atol += 2 * np.finfo(expected.dtype).eps * np.abs(expected[np.isfinite(expected)]).max(initial=1)

@@ -6,7 +6,7 @@ import enum
 import math
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
+import ml_dtypes  # gives NumPy the name bfloat16
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -62,6 +62,11 @@ class DType(enum.Enum):
         if self.is_float:
             return math.inf
         return int(np.iinfo(self.numpy).max) if self.is_integer else True
+
+    @property
+    def precision(self) -> int:
+        """The bits of a float's significand."""
+        return int(ml_dtypes.finfo(self.numpy).nmant) + 1  # type: ignore[no-untyped-call]
 
     @property
     def accumulator(self) -> DType:

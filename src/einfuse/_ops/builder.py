@@ -1,14 +1,20 @@
 """The state that operators share while a program is built: who is building, and what is known about sizes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import ProgramError
+from einfuse._expr import build
 from einfuse._expr.guard import Guard
-from einfuse._expr.index import Index, IndexLike, as_index, is_nonneg, maximum, minimum
+from einfuse._expr.index import LARGEST_SIZE, Index, IndexLike, Size, as_index, is_nonneg, maximum, minimum
 from einfuse._expr.scalar import Expr
 from einfuse._ops.equalities import Equalities
 from einfuse._tensor import ir
-from einfuse._tensor.ir import Input, Output, Program, Reducer, Shape, Stage, Tensor
+from einfuse._tensor.control import comes_from_host, sizes_used
+from einfuse._tensor.interpreter import evaluate
+from einfuse._tensor.ir import Input, Measure, Output, Program, Reducer, Shape, Stage, Tensor, ancestors
 
 
 class Builder:
@@ -18,7 +24,11 @@ class Builder:
         self.origin = ""
         self.equalities = Equalities()
         self.broadcasts: dict[Index, frozenset[Index]] = {}  # for an extent, the others known to be it or 1
+        self.memo: dict[Hashable, Any] = {}  # what must not be made twice, since its sizes would differ in name
+        self.measures: list[Measure] = []
         self._guards: dict[Index, Guard] = {}
+        self._is_fed: dict[Tensor, bool] = {}
+        self._arrays: dict[Tensor, Array | None] = {}
 
     def compute(self, name: str, shape: Iterable[IndexLike], body: Callable[[Shape], Expr]) -> Stage:
         """`out[i] = body(i)`."""
@@ -69,11 +79,63 @@ class Builder:
         message = f"{what} must have equal extents, but have {{}} and {{}}"
         return tuple(self.equate(m, n, message) for m, n in zip(a, b, strict=True))
 
+    def depends_on_data(self, tensor: Tensor) -> bool:
+        known = self._is_fed
+        for x in ancestors([tensor], lambda x: x in known or comes_from_host(x)):
+            if x not in known:
+                known[x] = comes_from_host(x) or any(known[operand] for operand in x.operands)
+        return known[tensor]
+
+    def constant(self, tensor: Tensor) -> Array | None:
+        """The elements, unless they depend on data or on sizes."""
+        if self.depends_on_data(tensor):
+            return None
+        for x in ancestors([tensor], self._arrays.__contains__):
+            if x not in self._arrays:
+                known = {operand: array for operand in x.operands if (array := self._arrays[operand]) is not None}
+                self._arrays[x] = None if len(known) < len(x.operands) or sizes_used(x) else evaluate(x, known, {})
+        return self._arrays[tensor]
+
+    def new_size(self) -> Size:
+        size = Size(f"#{len(self.equalities.ages) + 1}")
+        self.equalities.ages[size] = len(self.equalities.ages) + 1
+        return size
+
+    def measure(self, value: Expr) -> Index:
+        """`max(value, 0)` as a size. Unless it is known sooner, the host reads it when the run gets that far."""
+        value = build.cast(value, DType.INT64)
+        if (index := build.to_index(value)) is not None and not index.lookups:
+            return maximum(index, 0)
+        if value not in self.memo:
+            cell = self.compute("size", [], lambda _: build.apply("min", build.apply("max", value, 0), LARGEST_SIZE))
+            if (array := self.constant(cell)) is not None:
+                return as_index(array.item())
+            self.measures.append(Measure(self.new_size(), cell))
+            self.memo[value] = self.measures[-1].size.index
+        return self.resolve([self.memo[value]])[0]
+
+    def insist(self, condition: Expr, message: str) -> None:
+        """Like `require`, for a fact that may depend on data."""
+        self.require(-self.measure(build.apply("not", condition)), message)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """For building a body, which may never run: what is required and learnt there stays there."""
+        outer = self.origin, self.equalities, self.broadcasts, self.memo, self.measures, self._guards
+        self.equalities, self.broadcasts, self.memo = self.equalities.copy(), dict(self.broadcasts), dict(self.memo)
+        self.measures, self._guards = [], {}
+        try:
+            yield
+        finally:
+            self.origin, self.equalities, self.broadcasts, self.memo, self.measures, self._guards = outer
+
+    def draft(self, inputs: Iterable[Input], outputs: Mapping[str, Tensor]) -> Program:
+        results = [Output(name, tensor.shape, tensor) for name, tensor in outputs.items()]
+        return Program(tuple(inputs), tuple(results), tuple(self._guards.values()), tuple(self.measures))
+
     def program(self, inputs: Iterable[Input], outputs: Mapping[str, Tensor]) -> Program:
         """The finished program, with what was learnt late applied to the stages that were made early."""
-        tensors = self.equalities.apply(list(outputs.values()))
-        results = [Output(name, tensor.shape, tensor) for name, tensor in zip(outputs, tensors, strict=True)]
-        return Program(tuple(inputs), tuple(results), tuple(self._guards.values()))
+        return self.equalities.apply(self.draft(inputs, outputs))
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -1,26 +1,37 @@
 """Extents that guards have made equal. Spelling them alike lets later passes see that loops can be shared."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
 
-from einfuse._expr.index import Atom, Axis, Binary, Index, Var
-from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr, Source
-from einfuse._tensor.ir import Scatter, Stage, Tensor, ancestors
+from collections.abc import Mapping
+from dataclasses import replace
 
-
-def _complexity(index: Index) -> tuple[int, int, str]:
-    return sum(1 for _ in index.atoms()), len(index.all_terms), index.key
+from einfuse._expr.guard import Guard
+from einfuse._expr.index import Atom, Binary, Index, Var, is_nonneg
+from einfuse._expr.mapper import Mapper, ReadRule
+from einfuse._tensor.control import Rebuilder
+from einfuse._tensor.ir import Program
 
 
 class Equalities:
-    """Maps extents to simpler ones of the same value."""
+    """Maps extents to simpler ones of the same value. `ages` numbers the measured sizes in the order of their birth."""
 
     def __init__(self) -> None:
         self._simpler: dict[Index, Index] = {}
+        self.ages: dict[Var, int] = {}
+
+    def copy(self) -> Equalities:
+        copied = Equalities()
+        copied._simpler, copied.ages = dict(self._simpler), self.ages
+        return copied
+
+    def _complexity(self, index: Index) -> tuple[int, int, int, str]:
+        """What is known earlier is simpler, or a size could come to depend on itself."""
+        age = max((self.ages.get(var, 0) for var in index.vars), default=0)
+        return age, sum(1 for _ in index.atoms()), len(index.all_terms), index.key
 
     def add(self, a: Index, b: Index) -> Index:
         """Record that two resolved extents are equal, and return the one that stands for both."""
-        kept, dropped = sorted((a, b), key=_complexity)
+        kept, dropped = sorted((a, b), key=self._complexity)
         if dropped.value is None:
             self._simpler[dropped] = kept
         return kept
@@ -38,30 +49,34 @@ class Equalities:
             return self._simpler[atom.index]
         return atom.build(self.resolve(atom.a), self.resolve(atom.b)) if isinstance(atom, Binary) else atom.index
 
-    def apply(self, roots: Sequence[Tensor]) -> list[Tensor]:
-        """`roots`, rebuilt with every extent resolved. Inputs keep their own sizes, which the guards compare."""
+    def apply(self, program: Program) -> Program:
+        """With every extent resolved. What comes from the host keeps its own sizes, which the guards compare."""
         if not self._simpler:
-            return list(roots)
-        new: dict[Source, Tensor] = {}
-        for old in ancestors(roots):
-            new[old] = self._rebuilt(old, new) if isinstance(old, Stage | Scatter) else old
-        return [new[root] for root in roots]
+            return program
+        # A stage that no longer mentions a measured size may run before that size's guards, so it gets its own.
+        measured = [guard for guard in program.guards if not guard.nonneg.vars.isdisjoint(self.ages)]
+        respelt = [
+            Guard(nonneg, guard.message, tuple(map(self.resolve, guard.shown)))
+            for guard in measured
+            if (nonneg := self.resolve(guard.nonneg)) is not guard.nonneg and not is_nonneg(nonneg)
+        ]
+        return _Respeller(self).program(replace(program, guards=(*program.guards, *respelt)))
 
-    def _rebuilt(self, old: Stage | Scatter, new: Mapping[Source, Tensor]) -> Tensor:
-        before = old.all_axes if isinstance(old, Stage) else old.axes
-        axes = [Axis(axis.name, self.resolve(axis.extent)) for axis in before]
-        mapper = _Resolver(self, {a: b.index for a, b in zip(before, axes, strict=True)}, new)
-        if isinstance(old, Stage):
-            return Stage(old.name, axes[: old.rank], mapper.expr(old.body), axes[old.rank :], old.reducer, old.origins)
-        position = [mapper.index(index) for index in old.position]
-        return Scatter(old.name, new[old.base], axes, position, mapper.expr(old.value), old.reducer)
+
+class _Respeller(Rebuilder):
+    def __init__(self, equalities: Equalities) -> None:
+        super().__init__({})
+        self._equalities = equalities
+
+    def extent(self, index: Index) -> Index:
+        return self._equalities.resolve(index)
+
+    def mapper(self, axes: Mapping[Var, Index]) -> Mapper:
+        return _Resolver(self._equalities, axes, self.read)
 
 
 class _Resolver(Mapper):
-    def __init__(self, equalities: Equalities, axes: Mapping[Var, Index], tensors: Mapping[Source, Tensor]) -> None:
-        def read(source: Source, indices: tuple[Index, ...]) -> Expr:
-            return tensors[source][indices]
-
+    def __init__(self, equalities: Equalities, axes: Mapping[Var, Index], read: ReadRule) -> None:
         super().__init__(axes, read)
         self._equalities = equalities
 

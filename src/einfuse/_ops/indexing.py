@@ -35,6 +35,11 @@ def gather(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     )
 
 
+def row(g: Builder, x: Tensor, place: Tensor) -> Tensor:
+    """`x[place]` for a scalar that is not negative, such as the number of a loop's trip."""
+    return g.compute("row", x.shape[1:], lambda i: x[(build.lookup(place[()], x.shape[0]), *i)])
+
+
 def _along_axis(g: Builder, x: Tensor, indices: Tensor, axis: int, i: Shape) -> Shape:
     check_rank(indices, x.rank, x.rank)
     axis = axis_of(axis, x.rank)

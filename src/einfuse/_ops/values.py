@@ -4,77 +4,90 @@ import itertools
 import math
 from fractions import Fraction
 
-import ml_dtypes
 import numpy as np
 
 from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.index import Index, as_index, ceil_div, maximum, minimum
-from einfuse._expr.scalar import Const, Expr, IndexValue, NonNeg, Op, When, postorder
+from einfuse._expr.scalar import Const, Expr, IndexValue, NonNeg, Op, When, postorder, reads_in
 from einfuse._ops.builder import Builder, is_positive
 from einfuse._tensor.elements import Elements
-from einfuse._tensor.interpreter import evaluate
-from einfuse._tensor.ir import Constant, Input, Tensor, ancestors
+from einfuse._tensor.ir import Constant, Input, Stage, Tensor, ancestors, tensor_of
 
 _Ratio = tuple[Index, int]  # a numerator, and a positive denominator
 _LARGEST_DENOMINATOR = 1 << 10
+_LONGEST_SHAPE = 64
 
 
 class DependsOnData(UnsupportedError):
     """A value that must be known before the run comes from these inputs."""
 
     def __init__(self, inputs: list[str]) -> None:
-        super().__init__(f"the values of {', '.join(map(repr, inputs))} must be known when compiling")
+        source = f"the values of {', '.join(map(repr, inputs))}" if inputs else "a value that is found during the run"
+        super().__init__(f"{source} must be known when compiling")
         self.inputs = inputs
 
 
 class Values:
-    """Evaluates tensors that depend on constants and sizes alone."""
+    """Evaluates tensors that depend on constants and sizes alone, and has the run measure the extents that do not."""
 
     def __init__(self, g: Builder) -> None:
-        self._g, self._elements = g, Elements()
-        self._is_fed: dict[Tensor, bool] = {}
-        self._arrays: dict[Tensor, Array] = {}
+        self._g, self._elements = g, Elements(self._is_opaque)
 
-    def depends_on_data(self, tensor: Tensor) -> bool:
-        pending = [tensor]
-        while pending:
-            top = pending[-1]
-            if unknown := [operand for operand in top.operands if operand not in self._is_fed]:
-                pending += unknown
-            else:
-                self._is_fed[pending.pop()] = isinstance(top, Input) or any(self._is_fed[x] for x in top.operands)
-        return self._is_fed[tensor]
+    def _is_opaque(self, stage: Stage) -> bool:
+        """Arithmetic on data is followed only through short vectors, of which some entries may be known."""
+        return (stage.reducer is not None or stage.size.hi > _LONGEST_SHAPE) and self._g.depends_on_data(stage)
 
-    def elements(self, tensor: Tensor) -> list[Expr]:
-        """Every element in row-major order, as an expression in the sizes."""
-        if self.depends_on_data(tensor):
-            raise DependsOnData([x.name for x in ancestors([tensor]) if isinstance(x, Input)])
+    def expressions(self, tensor: Tensor) -> list[Expr]:
+        """Every element in row-major order. One that reads nothing depends on sizes alone."""
         extents = [self.number(extent) for extent in tensor.shape]
         positions = itertools.product(*(map(as_index, range(extent)) for extent in extents))
         found = [self._elements.at(tensor, position) for position in positions]
-        if any(element.sources for element in found):
-            return [build.const(value, tensor.dtype) for value in self._evaluate(tensor).flat]
+        if any(element.sources for element in found) and (array := self._g.constant(tensor)) is not None:
+            return [build.const(value, tensor.dtype) for value in array.flat]
         return found
 
-    def _evaluate(self, root: Tensor) -> Array:
-        for tensor in ancestors([root]):
-            if tensor not in self._arrays:
-                try:
-                    self._arrays[tensor] = evaluate(tensor, self._arrays, {})
-                except KeyError as size:
-                    raise _needs_pinning(size) from None
-        return self._arrays[root]
+    def elements(self, tensor: Tensor) -> list[Expr]:
+        """Every element, as an expression in the sizes."""
+        found = self.expressions(tensor)
+        for element in found:
+            if element.sources:
+                raise self._unknown(element)
+        return found
 
     def indices(self, tensor: Tensor) -> list[Index]:
         """The elements as indices; floats are truncated."""
         return list(self._g.resolve(self.index(element) for element in self.elements(tensor)))
 
+    def known(self, value: Expr) -> Index | None:
+        """`index`, or None if it takes a run to find the value."""
+        try:
+            return None if value.sources else self._g.resolve([self.index(value)])[0]
+        except UnsupportedError:
+            return None
+
+    def count(self, value: Expr) -> Index:
+        """`max(value, 0)`, which may depend on data."""
+        return maximum(self.known(value) or self._g.measure(value), 0)
+
+    def extent(self, value: Expr) -> Index:
+        """A value that must not be negative, and may depend on data."""
+        if (index := self.known(value)) is not None:
+            return index
+        value = build.cast(value, DType.INT64)
+        self._g.insist(build.apply("le", 0, value), "an extent that comes from the data is negative")
+        return self._g.measure(value)
+
+    def offset(self, value: Expr) -> Index:
+        """A value of either sign that may depend on data."""
+        value = build.cast(value, DType.INT64)
+        return self.known(value) or self._g.measure(value) - self._g.measure(build.apply("neg", value))
+
     def number(self, index: Index) -> int:
         (index,) = self._g.resolve([index])
         if index.value is None:
-            raise _needs_pinning(index)
+            raise self._unknown(build.index_value(index))
         return index.value
 
     def array(self, tensor: Tensor) -> Array:
@@ -83,9 +96,16 @@ class Values:
         values = []
         for element in self.elements(tensor):
             if not isinstance(element, Const):
-                raise _needs_pinning(element)
+                raise self._unknown(element)
             values.append(element.value)
         return np.array(values, tensor.dtype.numpy).reshape([self.number(extent) for extent in tensor.shape])
+
+    def _unknown(self, value: Expr) -> UnsupportedError:
+        roots = [tensor_of(read) for read in reads_in(value)]
+        roots += [measure.tensor for measure in self._g.measures if measure.size in value.vars]
+        if any(map(self._g.depends_on_data, roots)):
+            return DependsOnData(sorted({x.name for x in ancestors(roots) if isinstance(x, Input)}))
+        return _needs_pinning(value.index if isinstance(value, IndexValue) else value)
 
     def index(self, root: Expr) -> Index:
         """Exporters do arithmetic on sizes in int32 and in floats too. Where that is exact, it is an index."""
@@ -118,7 +138,7 @@ def _needs_pinning(value: object) -> UnsupportedError:
 
 def _exact_range(dtype: DType) -> tuple[int, int]:
     if dtype.is_float:
-        limit = 2 << ml_dtypes.finfo(dtype.numpy).nmant
+        limit = 1 << dtype.precision
         return -limit, limit
     return int(dtype.lowest), min(int(dtype.highest), int(DType.INT64.highest))
 

@@ -4,10 +4,13 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError
 from einfuse._expr import build
-from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div, maximum, minimum, product
+from einfuse._expr.index import LARGEST_SIZE, ONE, ZERO, Index, IndexLike, as_index, ceil_div, maximum, minimum, product
+from einfuse._expr.scalar import Expr
 from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank, clamp, is_positive, replaced
+from einfuse._ops.scalars import add, clip, div, sub
 from einfuse._tensor.ir import Shape, Tensor, row_major_strides
 
 _NO_END = 10**9  # exporters write "to the edge" as this, or as the largest int32 or int64
@@ -146,6 +149,27 @@ def strided_slice(g: Builder, x: Tensor, axis: int, start: Index, end: Index, st
         length = first - maximum(last, -1)
     extent = maximum(ceil_div(length, abs(step)), 0)
     return narrow(g, x, axis, first, extent, step if extent.hi > 1 else 1)
+
+
+def measured_slice(g: Builder, x: Tensor, axis: int, start: Expr, end: Expr, step: int) -> Tensor:
+    """`strided_slice` for bounds that come from data."""
+    if step == 0:
+        raise ProgramError("a slice's step cannot be 0")
+    n, back = x.shape[axis], int(step < 0)
+
+    def clamped(bound: Expr, low: int) -> Expr:
+        bound = build.cast(bound, DType.INT64)
+        bound = build.select(build.apply("lt", bound, 0), add(bound, build.index_value(n)), bound)
+        return clip(bound, low, build.index_value(n - back))
+
+    first, last = clamped(start, 0), clamped(end, -back)
+    length = sub(first, last) if back else sub(last, first)
+    extent = g.measure(build.select(build.apply("lt", 0, length), add(div(sub(length, 1), abs(step)), 1), 0))
+    origin, step = g.measure(first), max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
+    # This holds by itself, but a later guard may replace the extent by another.
+    final = origin + (extent - 1) * step
+    g.require((final if back else n - 1 - final) * minimum(extent, 1), "a slice leaves an axis of {}", n)
+    return narrow(g, x, axis, origin, extent, step if abs(step) < _NO_END else 1)
 
 
 def split(g: Builder, x: Tensor, axis: int, extents: Sequence[Index]) -> list[Tensor]:

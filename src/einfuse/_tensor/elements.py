@@ -1,5 +1,7 @@
 """Evaluates single elements symbolically, which is how front ends learn what arithmetic on shapes comes to."""
 
+from collections.abc import Callable
+
 from einfuse._expr.index import Index, Var, as_index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Read, Source
@@ -17,7 +19,8 @@ def read_tensor(source: Source, indices: tuple[Index, ...]) -> Expr:
 class Elements:
     """Remembers the elements that it has evaluated, so a long chain of shape arithmetic is walked once."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_opaque: Callable[[Stage], bool]) -> None:
+        self._is_opaque = is_opaque
         self._known: dict[Read, Expr] = {}
 
     def at(self, tensor: Tensor, position: tuple[Index, ...]) -> Expr:
@@ -43,7 +46,7 @@ class Elements:
             return self._known.get(inner, inner)
 
         stage = read.source
-        if not isinstance(stage, Stage):
+        if not isinstance(stage, Stage) or self._is_opaque(stage):
             return read_tensor(stage, read.indices)
         points: list[dict[Var, Index]] = [dict(zip(stage.axes, read.indices, strict=True))]
         for axis in stage.reduce_axes:

@@ -20,6 +20,8 @@ DEFINED_BY_FUNCTION = frozenset(
         "GroupedMatMul",
         "HammingWindow",
         "HannWindow",
+        "LinearAttention",
+        "LogCumSumExp",
         "MeanVarianceNormalization",
         "NegativeLogLikelihoodLoss",
         "Pack",

@@ -1,4 +1,4 @@
-"""Walks a model node by node, inlining functions and the branches that constant conditions choose."""
+"""Walks a model node by node, inlining functions."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from einfuse._frontends.onnx.inputs import declare_inputs
 from einfuse._frontends.onnx.node import CONVERTERS, Node, signature_of
 from einfuse._ops.builder import Builder
 from einfuse._ops.values import DependsOnData, Values
-from einfuse._tensor.ir import Constant, Program, Tensor
+from einfuse._tensor.ir import Constant, Input, Program, Tensor, ancestors
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _DEEPEST_NESTING = 100
+_LONGEST_SETTING = 64
 
 # Stored tensors are decoded when first read; None is an optional argument that a caller left out.
 _Value = Tensor | onnx.TensorProto | onnx.SparseTensorProto | None
@@ -59,8 +60,14 @@ def load(
     names = [info.name for info in graph.output]
     try:
         results = importer.run(nodes, names, scope)
-    except DependsOnData as error:
-        wanted = {*error.inputs, *values, *_static_values(nodes)}
+    except UnsupportedError as error:
+        # Extents from the data stay symbolic, unless that is in the way and they come from short inputs alone.
+        sources = {x for x in ancestors(m.tensor for m in importer.g.measures) if isinstance(x, Input)}
+        are_short = all(source.size.hi <= _LONGEST_SETTING for source in sources)
+        deciding = {*error.inputs} if isinstance(error, DependsOnData) else {x.name for x in sources if are_short}
+        if not any(tensor.name in deciding for tensor in inputs):
+            raise
+        wanted = {*deciding, *values, *_static_values(nodes)}
         declared = [(tensor.name, tensor.dtype, tensor.shape) for tensor in inputs]
         raise NeedsValues(str(error), [tensor.name for tensor in inputs if tensor.name in wanted], declared) from None
     return importer.g.program(inputs, dict(zip(names, results, strict=True)))
@@ -208,9 +215,12 @@ class _Importer:
         assert signature is not None
         signature.check(inputs, attributes)
         self.g.origin = scope.origin or label(proto)
-        node = Node(proto.op_type, signature, inputs, len(proto.output), attributes, self._values, self._folder)
-        if proto.op_type == "If":
-            return self._branch(node, scope)
+
+        def run_graph(name: str, arguments: Sequence[Tensor]) -> list[Tensor]:
+            return self._subgraph(attributes[name].g, arguments, scope)
+
+        wanted = list(map(bool, proto.output))
+        node = Node(proto.op_type, signature, inputs, wanted, attributes, self._values, self._folder, run_graph)
         if proto.op_type not in CONVERTERS:
             body = definition(signature, proto, inputs, attributes)
             caller = replace(scope, origin=self.g.origin)
@@ -218,10 +228,18 @@ class _Importer:
         outputs = CONVERTERS[proto.op_type].convert(self.g, node)
         return [outputs] if isinstance(outputs, Tensor) else outputs
 
-    def _branch(self, node: Node, outer: _Scope) -> Sequence[Tensor]:
-        graph = node["then_branch" if self._values.number(node.index(0)) else "else_branch"]
-        scope = replace(outer, values=outer.values.new_child(), depth=outer.depth + 1)
-        return self.run(self.enter(graph, scope), [info.name for info in graph.output], scope)
+    def _subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
+        if len(arguments) != len(graph.input):
+            raise ProgramError(f"its graph has {len(graph.input)} inputs, but is given {len(arguments)}")
+        given: dict[str, _Value] = {info.name: tensor for info, tensor in zip(graph.input, arguments, strict=True)}
+        scope, origin = replace(outer, values=outer.values.new_child(), depth=outer.depth + 1), self.g.origin
+        scope.values.update(given)
+        nodes = self.enter(graph, scope)
+        scope.values.update(given)  # they win over initializers of their names
+        try:
+            return self.run(nodes, [info.name for info in graph.output], scope)
+        finally:
+            self.g.origin = origin
 
 
 def _lack(node: onnx.NodeProto, opset: int) -> str | None:
@@ -235,4 +253,4 @@ def _lack(node: onnx.NodeProto, opset: int) -> str | None:
     oldest = signature_of(name, OLDEST_OPSET)
     if signature.version > NEWEST_OPSET or (oldest is not None and signature.version < oldest.version):
         return f"{name} in opset {opset}"
-    return None if name in CONVERTERS or name == "If" or name in DEFINED_BY_FUNCTION else name
+    return None if name in CONVERTERS or name in DEFINED_BY_FUNCTION else name

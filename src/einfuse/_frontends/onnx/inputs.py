@@ -51,7 +51,8 @@ def _dimensions(info: onnx.ValueInfoProto, pinned: Sequence[int] | None) -> list
         else:
             # Some exporters write these for every unknown extent, with no claim that they are equal.
             is_anonymous = dim.dim_param in ("", "?", "-1", "None")
-            dimensions.append(f"{info.name}.{axis}" if is_anonymous else dim.dim_param)
+            # The sizes that are measured during a run are called #1, #2 and so on.
+            dimensions.append(f"{info.name}.{axis}" if is_anonymous else dim.dim_param.replace("#", "##"))
     return dimensions
 
 

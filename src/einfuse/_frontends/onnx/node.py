@@ -34,6 +34,7 @@ class Signature:
             (formal.name, formal.type_str, formal.types, formal.option == OpSchema.FormalParameterOption.Optional)
             for formal in schema.inputs
         ]
+        self.mixed = {formal.type_str for formal in schema.inputs if not formal.is_homogeneous}
         attributes: dict[str, Any] = schema.attributes
         self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
         self.required = [name for name, attribute in attributes.items() if attribute.required]
@@ -50,7 +51,7 @@ class Signature:
                     raise ProgramError(f"input {name} is missing")
             elif f"tensor({type_name(tensor.dtype)})" not in allowed:
                 raise ProgramError(f"input {name} cannot be {tensor.dtype}")
-            elif bound.setdefault(variable, tensor.dtype) is not tensor.dtype:
+            elif variable not in self.mixed and bound.setdefault(variable, tensor.dtype) is not tensor.dtype:
                 raise ProgramError(f"input {name} is {tensor.dtype}, but must match an earlier {bound[variable]}")
         for name, attribute in attributes.items():
             if name not in self.kinds and not name.startswith("_"):
@@ -78,15 +79,20 @@ class Node:
     operator: str
     signature: Signature
     inputs: Sequence[Tensor | None]
-    outputs: int
+    wanted: Sequence[bool]  # for each output, whether it has a name
     attributes: Mapping[str, onnx.AttributeProto]
     values: Values
     folder: Path | None
+    run_graph: Callable[[str, Sequence[Tensor]], list[Tensor]]  # the results of the subgraph in an attribute
 
     @property
     def version(self) -> int:
         """The opset in which the operator last changed."""
         return self.signature.version
+
+    @property
+    def outputs(self) -> int:
+        return len(self.wanted)
 
     def __getitem__(self, name: str) -> Any:
         attribute = self.attributes.get(name, self.signature.defaults.get(name))
@@ -138,9 +144,19 @@ class Node:
         """The value of an input that may depend on sizes, but not on data."""
         return self.values.indices(self.input(place))
 
-    def static_scalar(self, place: int) -> Expr:
-        """The one element of an input that may depend on sizes, but not on data."""
-        return self.values.elements(self._single(place))[0]
+    def entries(self, place: int) -> list[Expr]:
+        """The elements of a short input, evaluated as far as they can be when compiling."""
+        return self.values.expressions(self.input(place))
+
+    def entry(self, place: int) -> Expr:
+        return self.values.expressions(self._single(place))[0]
+
+    def extents(self, place: int) -> list[Index]:
+        """The value of an input that holds extents. Those that depend on data are read during the run."""
+        return list(map(self.values.extent, self.entries(place)))
+
+    def extent(self, place: int) -> Index:
+        return self.values.extent(self.entry(place))
 
     def number(self, place: int) -> Any:
         """The one element of an input that must be constant."""
@@ -156,7 +172,7 @@ class Node:
         return [self.values.number(index) for index in self.indices(place)]
 
 
-Convert = Callable[[Builder, Node], Tensor | Sequence[Tensor]]
+Convert = Callable[[Builder, Node], Tensor | Sequence[Tensor | None]]
 
 
 @dataclass(frozen=True)

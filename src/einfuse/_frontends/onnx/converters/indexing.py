@@ -44,11 +44,11 @@ def _scatter(g: Builder, node: Node) -> Tensor:
     return indexing.scatter_mean(g, x, updates, scatter) if node["reduction"] == "mean" else scatter(x, updates)
 
 
-@converts("OneHot", static=(1,))
+@converts("OneHot")
 def _one_hot(g: Builder, node: Node) -> Tensor:
     values = node.input(2)
     g.equate_shapes(values.shape, [2], "the values and a pair")
-    return indexing.one_hot(g, node.x, node.index(1), node["axis"], values[0], values[1])
+    return indexing.one_hot(g, node.x, node.extent(1), node["axis"], values[0], values[1])
 
 
 @converts("TensorScatter")

@@ -6,6 +6,7 @@ from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import contractions, normalization, views
 from einfuse._ops.broadcast import cast, elementwise, expand
 from einfuse._ops.builder import Builder, axis_of, check_rank
+from einfuse._ops.determinant import determinant
 from einfuse._ops.einsum import einsum
 from einfuse._ops.scalars import add, mul
 from einfuse._tensor.ir import Tensor
@@ -19,6 +20,11 @@ def _matmul(g: Builder, node: Node) -> Tensor:
 @converts("Einsum")
 def _einsum(g: Builder, node: Node) -> Tensor:
     return einsum(g, node["equation"], node.operands)
+
+
+@converts("Det")
+def _det(g: Builder, node: Node) -> Tensor:
+    return determinant(g, node.x)
 
 
 def _swap_last_axes(g: Builder, x: Tensor) -> Tensor:

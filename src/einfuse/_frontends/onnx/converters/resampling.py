@@ -51,7 +51,7 @@ def _targets(node: Node, sources: list[Index]) -> list[tuple[Index, Ratio]]:
     if _is_given(node, 3) == (_is_given(node, place) or node["scales"] is not None):
         raise ProgramError("exactly one of scales and sizes must be given")
     if _is_given(node, 3):
-        sizes = node.indices(3)
+        sizes = node.extents(3)
         _check_count(len(sizes), len(sources))
         pick = node.choice(
             "keep_aspect_ratio_policy", {None: None, "stretch": None, "not_larger": min, "not_smaller": max}
@@ -98,7 +98,7 @@ def _samplings(g: Builder, node: Node) -> dict[int, Sampling]:
     return samplings
 
 
-@converts("Resize", "Upsample", static=(1, 2, 3))
+@converts("Resize", "Upsample", static=(1, 2))
 def _resize(g: Builder, node: Node) -> Tensor:
     y, samplings = node.x, _samplings(g, node)
     kernel = node.choice(

@@ -1,18 +1,21 @@
 """Constants, sizes, and operators that move elements without changing them."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
-from einfuse._expr.index import ZERO, Index, as_index, ceil_div, maximum, minimum
+from einfuse._expr.index import ZERO, Index, ceil_div, minimum
+from einfuse._expr.scalar import Const, Expr
 from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import assembly, generators, views
 from einfuse._ops.broadcast import cast, expand
 from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank
-from einfuse._ops.scalars import div, sub
+from einfuse._ops.scalars import add, div, mul, sign, sub
 from einfuse._tensor.ir import Constant, Tensor
 
 _BORDERS: dict[str, assembly.Border | None] = {"constant": None, "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
@@ -29,11 +32,11 @@ def _constant(g: Builder, node: Node) -> Tensor:
     return Constant("constant", np.asarray(node[name], dtype))
 
 
-@converts("ConstantOfShape", static=(0,))
+@converts("ConstantOfShape")
 def _constant_of_shape(g: Builder, node: Node) -> Tensor:
     value = Constant("value", np.zeros(1, np.float32) if node["value"] is None else node["value"].reshape(-1))
     g.equate(value.size, 1, "the value has {} elements instead of {}")
-    return generators.full(g, node.indices(0), value[0])
+    return generators.full(g, node.extents(0), value[0])
 
 
 @converts("EyeLike")
@@ -43,17 +46,21 @@ def _eye_like(g: Builder, node: Node) -> Tensor:
     return generators.eye(g, rows, columns, node["k"], dtype_of(node["dtype"]) if node["dtype"] else node.x.dtype)
 
 
-@converts("Range", static=(0, 1, 2))
+@converts("Range")
 def _range(g: Builder, node: Node) -> Tensor:
-    if node.x.dtype.is_integer:
-        return generators.integer_range(
-            g, node.index(0), node.index(1), node.values.number(node.index(2)), node.x.dtype
-        )
-    start, end, step = (build.cast(node.static_scalar(place), node.x.dtype.accumulator) for place in range(3))
-    if node.number(2) == 0:
-        raise ProgramError("a range's step cannot be 0")
-    count = node.values.index(build.apply("ceil", div(sub(end, start), step)))
-    return cast(g, generators.float_range(g, start, step, maximum(count, 0)), node.x.dtype)
+    dtype = node.x.dtype
+    start, end, step = (
+        build.cast(node.entry(x), dtype.accumulator if dtype.is_float else DType.INT64) for x in range(3)
+    )
+    g.insist(build.apply("ne", step, 0), "a range's step cannot be 0")
+    if dtype.is_float:
+        count = build.apply("ceil", div(sub(end, start), step))
+    else:
+        first, last = map(node.values.known, (start, end))
+        if first and last and isinstance(step, Const):
+            return generators.integer_range(g, first, last, int(step.value), dtype)
+        count = div(add(sub(end, start), sub(step, sign(step))), step)
+    return cast(g, generators.progression(g, start, step, node.values.count(count)), dtype)
 
 
 @converts("Shape")
@@ -66,9 +73,23 @@ def _size(g: Builder, node: Node) -> Tensor:
     return generators.full(g, [], build.index_value(node.x.size))
 
 
-@converts("Reshape", static=(1,))
+def _measured_shape(g: Builder, node: Node, entries: list[Expr]) -> list[Index]:
+    """Reshape's target when some entries come from data, and so may turn out to be 0 or -1."""
+    known = list(map(node.values.known, entries))
+    if not node["allowzero"]:
+        for axis, old in enumerate(node.x.shape[: len(entries)]):
+            entries[axis] = build.select(build.apply("eq", entries[axis], 0), build.index_value(old), entries[axis])
+    rest = div(build.index_value(node.x.size), build.apply("abs", functools.reduce(mul, entries)))
+    inferred = [build.select(build.apply("eq", entry, -1), rest, entry) for entry in entries]
+    return [index or node.values.extent(entry) for index, entry in zip(known, inferred, strict=True)]
+
+
+@converts("Reshape")
 def _reshape(g: Builder, node: Node) -> Tensor:
-    shape = node.indices(1)
+    entries = node.entries(1)
+    shape = [index for index in map(node.values.known, entries) if index is not None]
+    if len(shape) < len(entries):
+        shape = _measured_shape(g, node, entries)
     if not node["allowzero"]:
         if ZERO in shape[node.x.rank :]:
             raise ProgramError(f"a 0 in {shape} has no extent of {list(node.x.shape)} to copy")
@@ -101,36 +122,41 @@ def _transpose(g: Builder, node: Node) -> Tensor:
     return views.transpose(g, node.x, node["perm"] or range(node.x.rank)[::-1])
 
 
-@converts("Expand", static=(1,))
+@converts("Expand")
 def _expand(g: Builder, node: Node) -> Tensor:
-    return expand(g, node.x, node.indices(1))
+    return expand(g, node.x, node.extents(1))
 
 
-@converts("Tile", static=(1,))
+@converts("Tile")
 def _tile(g: Builder, node: Node) -> Tensor:
-    return views.tile(g, node.x, node.indices(1))
+    return views.tile(g, node.x, node.extents(1))
 
 
-def _sizes(node: Node, name: str, place: int) -> list[Index]:
+def _entries(node: Node, name: str, place: int) -> list[Expr]:
     """An attribute in old opsets, and an input in new ones."""
-    return list(map(as_index, node[name] or [])) if node.optional(place) is None else node.indices(place)
+    return list(map(build.index_value, node[name] or [])) if node.optional(place) is None else node.entries(place)
 
 
-@converts("Slice", static=(1, 2, 3, 4))
+@converts("Slice", static=(3, 4))
 def _slice(g: Builder, node: Node) -> Tensor:
-    x, starts, ends = node.x, _sizes(node, "starts", 1), _sizes(node, "ends", 2)
+    x, starts, ends = node.x, _entries(node, "starts", 1), _entries(node, "ends", 2)
     axes = axes_of(node.integers("axes", 3) or range(len(starts)), x.rank)
     steps = node.integers("steps", 4) or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise ProgramError("starts, ends, axes and steps must have one length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = views.strided_slice(g, x, axis, start, end, step)
+        first, last = node.values.known(start), node.values.known(end)
+        if first and last:
+            x = views.strided_slice(g, x, axis, first, last, step)
+        else:
+            x = views.measured_slice(g, x, axis, start, end, step)
     return x
 
 
-@converts("Split", static=(1,))
+@converts("Split")
 def _split(g: Builder, node: Node) -> Sequence[Tensor]:
-    axis, extents, count = axis_of(node["axis"], node.x.rank), _sizes(node, "split", 1), node.outputs
+    axis, count = axis_of(node["axis"], node.x.rank), node.outputs
+    extents = list(map(node.values.extent, _entries(node, "split", 1)))
     if not extents:
         whole = node.x.shape[axis]
         piece = ceil_div(whole, count) if node.version >= 18 else whole // count
@@ -145,9 +171,9 @@ def _concat(g: Builder, node: Node) -> Tensor:
     return assembly.concat(g, node.operands, node["axis"])
 
 
-@converts("Pad", static=(1, 3))
+@converts("Pad", static=(3,))
 def _pad(g: Builder, node: Node) -> Tensor:
-    x, pads, given = node.x, _sizes(node, "pads", 1), node.integers("axes", 3)
+    x, pads, given = node.x, list(map(node.values.offset, _entries(node, "pads", 1))), node.integers("axes", 3)
     axes = axes_of(range(x.rank) if given is None else given, x.rank)
     if len(pads) != 2 * len(axes):
         raise ProgramError(f"{len(pads)} pads were given for {len(axes)} axes")

@@ -104,7 +104,7 @@ def _conv_transpose(g: Builder, node: Node) -> Tensor:
 def _max_unpool(g: Builder, node: Node) -> Tensor:
     x, windows = node.x, windows_of(g, node, node.x)
     spatial = [(n - 1) * w.stride + w.size - w.before - w.after for w, n in zip(windows, x.shape[2:], strict=True)]
-    blank = full(g, node.indices(2) if node.optional(2) else [*x.shape[:2], *spatial], build.const(0, x.dtype))
+    blank = full(g, node.extents(2) if node.optional(2) else [*x.shape[:2], *spatial], build.const(0, x.dtype))
     return scatter_flat(g, blank, node.input(1), x)
 
 

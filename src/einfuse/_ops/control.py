@@ -1,0 +1,125 @@
+"""Branches and loops. A body is a Python function that builds tensors, and may use any that already exist."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from einfuse._base.dtypes import DType
+from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._expr.index import Index, Size
+from einfuse._ops.builder import Builder
+from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, sizes_used
+from einfuse._tensor.ir import Input, Measure, Program, Tensor, ancestors
+
+Extents = list[Index | None]  # None for one that only the run can tell
+Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
+
+
+class RanksDiffer(UnsupportedError):
+    """The rank of a result would depend on which way a branch goes."""
+
+
+def _closed(
+    g: Builder, mark: Tensor, parameters: Sequence[Input], results: Sequence[Tensor]
+) -> tuple[Program, list[Tensor]]:
+    """The body that has been built since `mark` was, and the older tensors that it takes after its parameters.
+
+    Constants stay inside, where they can be packed.
+    """
+    draft = g.draft(parameters, {f"result{place}": tensor for place, tensor in enumerate(results)})
+
+    def is_outer(tensor: Tensor) -> bool:
+        return tensor.serial < mark.serial
+
+    def varies(tensor: Tensor) -> bool:
+        return g.depends_on_data(tensor) or any(map(sizes_used, ancestors([tensor])))
+
+    used = ancestors([*(measure.tensor for measure in draft.measures), *results], is_outer)
+    captured = {x: Input(x.name, x.shape, x.dtype) for x in used if is_outer(x) and varies(x)}
+    body = Rebuilder(captured).program(replace(draft, inputs=(*parameters, *captured.values())))
+    return g.equalities.apply(body), list(captured)
+
+
+def _outer_extents(body: Program, place: int) -> Extents:
+    inner = {measure.size for measure in body.measures}
+    return [extent if inner.isdisjoint(extent.vars) else None for extent in body.outputs[place].shape]
+
+
+def _named(g: Builder, extents: Extents, make: Callable[[list[Index]], Tensor]) -> Tensor:
+    """A tensor from the host, with a new size for each unknown extent."""
+    sizes: dict[int, Size] = {axis: g.new_size() for axis, extent in enumerate(extents) if extent is None}
+    tensor = make([extent or sizes[axis].index for axis, extent in enumerate(extents)])
+    g.measures += [Measure(size, tensor, axis) for axis, size in sizes.items()]
+    return tensor
+
+
+def _outcomes(g: Builder, control: Control, shapes: Sequence[Extents]) -> list[Tensor]:
+    def outcome(place: int) -> Tensor:
+        dtype = control.bodies[0].outputs[place].tensor.dtype
+        return _named(g, shapes[place], lambda shape: Outcome(control, place, shape, dtype))
+
+    return list(map(outcome, range(len(shapes))))
+
+
+def _common(a: Sequence[Index | None], b: Sequence[Index | None]) -> Extents:
+    return [m if m is n else None for m, n in zip(a, b, strict=True)]
+
+
+def branch(
+    g: Builder, condition: Index, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
+) -> list[Tensor]:
+    """The results of `then`, or of `otherwise` if `condition` is 0. Only that one runs, or has its guards checked."""
+    bodies, operands = [], []
+    for side in (then, otherwise):
+        with g.nested():
+            body, captured = _closed(g, Input("mark", [], DType.BOOL), [], side())
+        bodies.append(body)
+        operands += captured
+    types = [[str(output.tensor.dtype) for output in body.outputs] for body in bodies]
+    if types[0] != types[1]:
+        raise ProgramError(f"one branch gives {', '.join(types[0])}, but the other {', '.join(types[1])}")
+    shapes = []
+    for place in range(len(types[0])):
+        a, b = (_outer_extents(body, place) for body in bodies)
+        if len(a) != len(b):
+            raise RanksDiffer(f"result {place} has {len(a)} axes in one branch and {len(b)} in the other")
+        shapes.append(_common(a, b))
+    return _outcomes(g, Branch("branch", condition, operands, bodies), shapes)
+
+
+def loop(g: Builder, trips: Index, initial: Sequence[Tensor], step: Step, is_conditional: bool = False) -> list[Tensor]:
+    """`step(trip number, states)` gives the next states, and then slices. Returns the last states and the stacks.
+
+    If `is_conditional`, the first state is a bool that ends the loop when it is false. A state may change its extents,
+    but a loop whose states keep them, and whose body measures nothing, runs without returning to Python.
+    """
+    shapes: list[Extents] = [list(g.resolve(state.shape)) for state in initial]
+
+    def parameter(place: int) -> Input:
+        state = _named(g, shapes[place], lambda shape: Input(f"state{place}", shape, initial[place].dtype))
+        assert isinstance(state, Input)
+        return state
+
+    while True:
+        with g.nested():
+            trip, states = Input("trip", [], DType.INT64), list(map(parameter, range(len(initial))))
+            body, captured = _closed(g, trip, [trip, *states], step(trip, states))
+            _check_states(states, [output.tensor for output in body.outputs])
+            # The body's guards may have shown an extent to equal the state's own.
+            kept = [_common(g.resolve(x.shape), y.shape) for x, y in zip(states, body.outputs, strict=False)]
+        settled = [[m and n for m, n in zip(*pair, strict=True)] for pair in zip(kept, shapes, strict=True)]
+        if settled == shapes:
+            break
+        shapes = settled
+    count = None if is_conditional else trips
+    shapes += [[count, *_outer_extents(body, place)] for place in range(len(initial), len(body.outputs))]
+    return _outcomes(g, Loop("loop", trips, [*initial, *captured], body, len(initial), is_conditional), shapes)
+
+
+def _check_states(before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
+    if len(after) < len(before):
+        raise ProgramError(f"the body takes {len(before)} states, but has only {len(after)} results")
+    for old, new in zip(before, after, strict=False):
+        if old.dtype is not new.dtype:
+            raise ProgramError(f"a state is {old.dtype} at first, but {new.dtype} after a trip")
+        if old.rank != new.rank:
+            raise UnsupportedError(f"a state has {old.rank} axes at first, but {new.rank} after a trip")
