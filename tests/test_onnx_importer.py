@@ -114,10 +114,10 @@ def test_nodes_may_come_in_any_order():
 def test_unsupported_operators_are_listed_together():
     text = """(float[4] x, int64[1] k) => (float[] y) {
         a = SequenceAt(x, k) b = SequenceAt(a, k) c = vendor.Magic(b) y = local.f(c) unread = Optional(x) }
-        <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = ImageDecoder(p) }"""
+        <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = SequenceLength(p) }"""
     with pytest.raises(UnsupportedError) as refusal:
         load(parse(text))
-    listed = "ImageDecoder (node 'q'), SequenceAt (2 nodes, first 'a'), vendor.Magic (node 'c')"
+    listed = "SequenceAt (2 nodes, first 'a'), SequenceLength (node 'q'), vendor.Magic (node 'c')"
     assert str(refusal.value) == f"unsupported operators: {listed}"
 
 
