@@ -21,16 +21,17 @@ from einfuse._base.errors import Error
 
 if TYPE_CHECKING:
     from einfuse._api.schedule import Schedule
+    from einfuse._api.tune import tune
 else:
 
     def __getattr__(name: str) -> object:
         """These need the whole compiler, which a compile that is served from the cache never imports."""
-        if name not in ("Schedule",):
+        if name not in ("Schedule", "tune"):
             raise AttributeError(f"module 'einfuse' has no attribute {name!r}")
         return getattr(importlib.import_module(f"einfuse._api.{name.lower()}"), name)
 
 
-__all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule", "compile", "ops"]
+__all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule", "compile", "ops", "tune"]
 # So that `import einfuse as onnxruntime` is enough.
 __all__ += ["ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]

@@ -5,7 +5,7 @@ what its round needs, so as much as possible is fused in the last.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,12 +34,12 @@ from einfuse._tensor.control import (
 from einfuse._tensor.ir import Input, Output, Program, Stage, Tensor, ancestors
 
 
-def build(program: Program, settings: Settings) -> tuple[Plan | HostPlan, Array]:
+def build(program: Program, settings: Settings, build_plain: Callable[[Program, Settings], tuple[Plan, Array]] = pipeline.build) -> tuple[Plan | HostPlan, Array]:
     """The plan and its weights. A program that needs no host keeps its single native call."""
     if _is_plain(program):
-        return pipeline.build(program, settings)
+        return build_plain(program, settings)
     main, pieces = _split(program)
-    plans, blocks = zip(*(pipeline.build(piece, settings) for piece in pieces), strict=True)
+    plans, blocks = zip(*(build_plain(piece, settings) for piece in pieces), strict=True)
     starts = list(itertools.accumulate((-(-block.size // ALIGNMENT) * ALIGNMENT for block in blocks), initial=0))
     weights = allocate(starts.pop())
     for start, block in zip(starts, blocks, strict=True):

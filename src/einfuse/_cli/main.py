@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import dataclasses
 import json
 import sys
 from collections.abc import Sequence
@@ -9,9 +10,12 @@ from typing import Annotated
 import typer
 
 from einfuse._base.errors import Error
-from einfuse._cli import bench, explain, profile, run
-from einfuse._cli.subject import prepare, print_preamble
+from einfuse._build.tuning import describe_use
+from einfuse._cli import bench, explain, hub, profile, run, tune
+from einfuse._cli.feeds import parse_shapes, read_arrays
+from einfuse._cli.subject import Report, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
+from einfuse._runtime.plan import RecordUse
 
 app = typer.Typer(
     help="Compile tensor expressions and ONNX models to native code, and run them.",
@@ -28,6 +32,7 @@ Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="The inputs b
 Shapes = Annotated[list[str] | None, typer.Option(metavar="NAME=1x3x224x224", help="Pin an input's shape; may repeat.")]
 Target = Annotated[str, typer.Option(help="cpu for this host, or cpu:<LLVM cpu name>.")]
 Threads = Annotated[int | None, typer.Option(help="By default, all the cores that this process may use.")]
+Records = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Use what tune recorded here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
@@ -39,15 +44,16 @@ def run_command(
     shape: Shapes = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
     as_json: Json = False,
 ) -> None:
     """Run a model, and print a summary of its outputs and its time."""
-    subject = prepare(model, inputs, shape or [], target, threads)
+    subject = prepare(model, inputs, shape or [], target, threads, records)
     report = subject.report() | run.measure(subject, output)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        print_preamble(report)
+        _introduce(report, records)
         run.show(report)
 
 
@@ -59,13 +65,14 @@ def bench_command(
     shape: Shapes = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time it for.")] = 2,
     by_kernel: Annotated[bool, typer.Option("--profile", help="Time each kernel, and the barriers.")] = False,
     top: Annotated[int, typer.Option(min=1, help="How many of the slowest kernels the profile lists.")] = 20,
     as_json: Json = False,
 ) -> None:
     """Time a model against the peak of this machine."""
-    subject = prepare(model, inputs, shape or [], target, threads)
+    subject = prepare(model, inputs, shape or [], target, threads, records)
     report = subject.report() | bench.measure(subject, seconds)
     if by_kernel:
         report |= profile.measure(subject, seconds)
@@ -74,7 +81,7 @@ def bench_command(
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        print_preamble(report)
+        _introduce(report, records)
         bench.show(report)
         if by_kernel:
             profile.show(report, top)
@@ -88,21 +95,68 @@ def explain_command(
     shape: Shapes = None,
     target: Target = "cpu",
     threads: Threads = None,
+    records: Records = None,
     kernel: Annotated[int | None, typer.Option(help="Only the kernel of this number.")] = None,
     ir: Annotated[explain.Form | None, typer.Option(help="Print this form of the program.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print each kernel: its source nodes, why it ends there, its schedule and its costs."""
-    subject = prepare(model, inputs, shape or [], target, threads)
+    subject = prepare(model, inputs, shape or [], target, threads, records)
     report = subject.report() | explain.describe(subject, kernel, ir)
     text = json.dumps(report, indent=2) if as_json else explain.text_of(report)
     if output:
         output.write_text(text + "\n", "utf-8")
         return
     if not as_json:
-        print_preamble(report)
+        _introduce(report, records)
         print()
     print(text)
+
+
+@app.command("tune")
+def tune_command(
+    model: Model,
+    seconds: Annotated[float, typer.Option(help="About how long to take, compilation included.")] = 120,
+    records: Annotated[Path, typer.Option(metavar="FILE.jsonl", help="Resume from this file, and add to it.")] = Path(
+        "tuning.jsonl"
+    ),
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option(help="Also save the report here, as JSON.")] = None,
+    shape: Shapes = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE.svg", help="Draw the best time against elapsed time.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Search for faster schedules, and record them for --records."""
+    from einfuse._api.tune import tune_watched
+
+    if plot:
+        tune.check_plot(plot)
+    shapes, feeds = parse_shapes(shape or []), read_arrays(inputs) if inputs else None
+    source = hub.download(model) if model.startswith(hub.PREFIX) else model
+    with tune.live_progress(seconds) as watch:
+        result = tune_watched(source, seconds, records, shapes, target, threads, feeds, cluster, watch)
+    text = json.dumps(dataclasses.asdict(result), indent=2)
+    if as_json:
+        print(text)
+    else:
+        tune.show(result, records)
+    if output:
+        output.write_text(text + "\n")
+    if plot:
+        tune.plot(result, plot)
+    if result.interrupted:
+        raise typer.Exit(130)
+
+
+def _introduce(report: Report, records: Path | None) -> None:
+    print_preamble(report)
+    if records:
+        print(plain_lines(describe_use(RecordUse(**report["records"]), records)))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

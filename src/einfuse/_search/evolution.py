@@ -1,0 +1,125 @@
+"""The search for one kernel: which schedules to measure next, given those measured so far."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from einfuse._autoschedule.choose import default_schedules
+from einfuse._base.errors import ScheduleError
+from einfuse._schedule.steps import Step
+from einfuse._search.candidates import Candidate, Space
+from einfuse._search.cost_model import CostModel
+from einfuse._search.mutations import mutate
+from einfuse._search.sketches import draw_sketch
+from einfuse._search.task import Task
+
+_PARENTS = 6
+_GENERATIONS = 2
+_DRAWS_A_TRIAL = 3  # in each generation
+_SHARE_BY_CHANCE = 0.1
+_MOST_CODE = 11.3  # the logarithm of the instructions beyond which a build takes seconds
+_CODE_FEATURE = 6
+
+
+class Evolution:
+    """With `analytic`, the default schedule counts as measured, and its author is asked for others like it."""
+
+    def __init__(self, task: Task, model: CostModel, rng: random.Random, analytic: bool = True) -> None:
+        self.task, self.model, self.rng, self.analytic = task, model, rng, analytic
+        self.space = Space(task)
+        self.measured: list[tuple[float, Candidate]] = []
+        self._tried: set[object] = set()
+        self._avoided: set[tuple[float, ...]] = set()
+        self._seeds: list[Candidate] = []
+        self._most_code = _MOST_CODE
+        if analytic:
+            default = self.space.candidate(default_schedules(task.kernel, task.target, task.threads)[0].steps)
+            self._most_code = max(_MOST_CODE, default.features[_CODE_FEATURE] + 0.7)
+            self.observe(default, 1)
+
+    def seed(self, steps: Sequence[Step]) -> None:
+        """Have these steps measured first, if they are legal and new."""
+        self._seeds += self._made([lambda: steps])
+
+    def avoid(self, described: Iterable[Sequence[float]]) -> None:
+        """Leave out the schedules with these features, which an earlier search has tried."""
+        self._avoided.update(map(tuple, described))
+
+    def observe(self, candidate: Candidate, ratio: float, learn: bool = True) -> None:
+        self._tried.add(candidate.identity)
+        self.measured = sorted([*self.measured, (ratio, candidate)], key=lambda pair: pair[0])[: 2 * _PARENTS]
+        if learn:
+            self.model.add(self.task.key, candidate.features, ratio)
+
+    def propose(self, count: int) -> list[Candidate]:
+        """Seeds; then offspring of the fastest; then fresh stock, more of it while the fastest are poor."""
+        parents = [candidate for ratio, candidate in self.measured[:_PARENTS] if ratio < float("inf")]
+        chosen, self._seeds = self._seeds[:count], self._seeds[count:]
+        fresh = count if not parents else count // (4 if self.analytic and len(self._tried) > 1 else 2)
+        stock = self.sample(fresh * _DRAWS_A_TRIAL if not self.analytic else fresh) + self._variations(2 * fresh)
+        stock += self._evolved(self._ranked(stock)[:_PARENTS], fresh * _DRAWS_A_TRIAL, 1)
+        chosen += self._best(stock, fresh, chosen)
+        offspring = self._evolved(parents, (count - len(chosen)) * _DRAWS_A_TRIAL, _GENERATIONS)
+        return (chosen + self._best(offspring + stock, count - len(chosen), chosen))[:count]
+
+    def descend(self, count: int) -> list[Candidate]:
+        """The most promising neighbours of the fastest."""
+        neighbours = self._evolved([candidate for _, candidate in self.measured[:1]], 2 * count * _DRAWS_A_TRIAL, 1)
+        return self._best(neighbours, count, []) or self.propose(count)
+
+    def sample(self, count: int) -> list[Candidate]:
+        """Up to so many random completions of sketches."""
+        return self._made([lambda: draw_sketch(self.task, self.rng)] * count)
+
+    def _variations(self, count: int) -> list[Candidate]:
+        """What the analytic model would choose for somewhat different hardware."""
+        task, pick = self.task, self.rng.choice
+
+        def variation() -> Sequence[Step]:
+            target = replace(
+                task.target,
+                l1_bytes=task.target.l1_bytes * pick([1, 2, 2, 4, 8]) // 2,
+                l2_bytes=task.target.l2_bytes * pick([1, 2, 3, 4, 4, 6, 8, 16]) // 4,
+                registers=task.target.registers * pick([6, 7, 8, 8, 8, 9, 10]) // 8,
+                l2_rate=task.target.l2_rate * pick([1, 2, 2, 4]) // 2,
+            )
+            return default_schedules(task.kernel, target, task.threads * pick([1, 1, 2, 4]))[0].steps
+
+        return self._made([variation] * count) if self.analytic else []
+
+    def _evolved(self, parents: Sequence[Candidate], draws: int, generations: int) -> list[Candidate]:
+        def child() -> Sequence[Step] | None:
+            return mutate(self.space, parents[min(self.rng.randrange(len(parents)) for _ in range(2))], self.rng)
+
+        found: list[Candidate] = []
+        for _ in range(generations if parents else 0):
+            found += self._made([child] * draws)
+            parents = [*parents[:1], *self._ranked(found)[:_PARENTS]]
+        return found
+
+    def _made(self, makers: Iterable[Callable[[], Sequence[Step] | None]]) -> list[Candidate]:
+        made = []
+        for make in makers:
+            with contextlib.suppress(ScheduleError):
+                if (steps := make()) is not None:
+                    made.append(self.space.candidate(steps))
+        new = [x for x in made if x.identity not in self._tried and tuple(x.features) not in self._avoided]
+        return [x for x in new if x.features[_CODE_FEATURE] <= self._most_code]
+
+    def _ranked(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        distinct = list({candidate.identity: candidate for candidate in candidates}.values())
+        if not distinct:
+            return []
+        return [
+            distinct[place] for place in (-self.model.scores([x.features for x in distinct])).argsort(kind="stable")
+        ]
+
+    def _best(self, candidates: Sequence[Candidate], count: int, taken: Sequence[Candidate]) -> list[Candidate]:
+        """A few are drawn from the better half by chance, so that the model meets what it is wrong about."""
+        known = {candidate.identity for candidate in taken}
+        ranked = self._ranked([candidate for candidate in candidates if candidate.identity not in known])
+        return [
+            ranked.pop(self.rng.randrange(1 + len(ranked) // 2) if self.rng.random() < _SHARE_BY_CHANCE else 0)
+            for _ in range(min(count, len(ranked)))
+        ]

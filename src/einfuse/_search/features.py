@@ -1,0 +1,223 @@
+"""Numbers that describe a loop nest to the cost model, read from it without lowering. They guide, and prove nothing.
+
+The first is a rough estimate of its time, which ranks schedules until there are measurements to learn from.
+"""
+
+import functools
+from dataclasses import dataclass
+from math import log2, prod
+from typing import NamedTuple
+
+from einfuse._expr.index import Atom, Axis, FloorDiv, Index, Mod
+from einfuse._expr.scalar import Read
+from einfuse._schedule.nest import Block, Kind, Nest
+from einfuse._search.task import Task
+from einfuse._tensor.ir import Stage, indices_of, tensor_of
+from einfuse._tensor.patterns import has_conditions, instructions
+
+VERSION = 1  # stored with the features in records; raise it when their meaning changes
+_BLOCKS_DESCRIBED, _FEATURES_A_BLOCK = 2, 26
+COUNT = 7 + _BLOCKS_DESCRIBED * _FEATURES_A_BLOCK
+_LINE = 64
+_SCATTERED = 1 << 20
+_CYCLES_A_LAUNCH = 1500
+
+Box = list[int]  # a length for each axis of a stage
+
+
+class _Term(NamedTuple):
+    """`(axis // divisor % modulus) * scale`, in a subscript."""
+
+    axis: int
+    scale: int
+    divisor: int
+    modulus: int
+
+
+@dataclass(frozen=True)
+class _Access:
+    source: str
+    bytes: int
+    subscripts: tuple[tuple[_Term, ...], ...]
+    axes: frozenset[int]
+
+    def reach(self, box: Box) -> list[int]:
+        """How many values each subscript spans over the box."""
+        return [
+            1 + sum(scale * (min(-(-box[axis] // divisor), modulus) - 1) for axis, scale, divisor, modulus in terms)
+            for terms in self.subscripts
+        ]
+
+    def footprint(self, box: Box) -> int:
+        """In bytes of whole cache lines."""
+        elements = min(prod(self.reach(box)), prod(box[axis] for axis in self.axes))
+        run = max(
+            (box[x.axis] for terms in self.subscripts[-1:] for x in terms if x.scale == x.divisor == 1), default=1
+        )
+        return elements * max(self.bytes, _LINE // run if len(self.subscripts) == 1 else 0)
+
+    def stride(self, axis: int, width: int) -> int:
+        """Between the lanes of a vector of `width` along the axis."""
+        stride = 0
+        for place, terms in enumerate(reversed(self.subscripts)):
+            for term in (term for term in terms if term.axis == axis and term.divisor % width):
+                plain = not place and term.divisor == 1 and (term.modulus == _SCATTERED or term.modulus % width == 0)
+                stride += term.scale if plain else _SCATTERED
+        return stride
+
+
+class _Work(NamedTuple):
+    """A stage's reads, its store as one more access, and the cost of its body."""
+
+    reads: list[_Access]
+    store: _Access
+    instructions: int
+    conditions: bool
+
+
+class _Levels(NamedTuple):
+    """The loops around a block's body, those of its hosts first. `boxes[d]` is what loop `d` covers in all."""
+
+    trips: list[int]
+    boxes: list[Box]
+    own: int
+
+
+class Describer:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self._work = functools.lru_cache(4096)(self._work_of)
+
+    def __call__(self, nest: Nest) -> list[float]:
+        task, levels = self.task, dict[str, _Levels]()
+        constants = {param.name for param in nest.params if param.constant}
+        blocks = [b for b in nest.blocks if b.site or b.store or any(x.name not in constants for x in b.stage.operands)]
+        described, total, scratch = [], 0.0, 0
+        for block in reversed(blocks):
+            levels[block.name] = own = self._levels(nest, block, levels)
+            root = nest.root_of(block)
+            tasks = prod(n for x, n in zip(root.loops, levels[root.name].trips, strict=True) if x.kind is Kind.PARALLEL)
+            busy = tasks / -(-tasks // task.threads)
+            cycles, features = self._block(block, own)
+            described.append([cycles / busy, tasks, busy, *features])
+            total += cycles / busy + _CYCLES_A_LAUNCH * (block is root)
+            scratch += block.is_in_scratch * prod(own.boxes[own.own][: block.stage.rank]) * block.stage.dtype.bytes
+        described.sort(reverse=True)
+        overall = [total, described[0][0] / total * 100, scratch, len(blocks), sum(b.site is None for b in blocks)]
+        overall += [len(nest.blocks) - len(blocks), sum(entry[-1] for entry in described)]
+        each = [number for entry in described[:_BLOCKS_DESCRIBED] for number in entry]
+        each += [0] * (_BLOCKS_DESCRIBED * _FEATURES_A_BLOCK - len(each))
+        return [round(log2(1 + number), 3) for number in overall + each]
+
+    def _work_of(self, stage: Stage) -> _Work:
+        def terms(index: Index, scale: int = 1, divisor: int = 1, modulus: int = _SCATTERED) -> list[_Term]:
+            found: list[_Term] = []
+            for atoms, times in index.terms:
+                moving = [atom for atom in atoms if any(isinstance(var, Axis) for var in atom.vars)]
+                fixed = prod(self.task.value(atom.index) for atom in atoms if atom not in moving and not atom.lookups)
+                found += [x for atom in moving for x in of_atom(atom, scale * abs(times) * fixed, divisor, modulus)]
+            return found
+
+        def of_atom(atom: Atom, scale: int, divisor: int, modulus: int) -> list[_Term]:
+            if isinstance(atom, FloorDiv | Mod) and not atom.lookups:
+                number = max(self.task.value(atom.b), 1)
+                return terms(
+                    atom.a, scale, *((divisor, number) if isinstance(atom, Mod) else (divisor * number, modulus))
+                )
+            axes = [stage.all_axes.index(var) for var in atom.vars if isinstance(var, Axis)]
+            return [_Term(axis, scale, divisor, modulus) for axis in sorted(axes)]
+
+        def access(read: Read) -> _Access:
+            subscripts = tuple(tuple(terms(index)) for index in read.indices)
+            axes = frozenset(term.axis for found in subscripts for term in found)
+            return _Access(tensor_of(read).name, read.dtype.bytes, subscripts, axes)
+
+        store = access(Read(stage, indices_of(stage.axes)))
+        return _Work(list(map(access, stage.reads)), store, instructions(stage.body), has_conditions(stage.body))
+
+    def _levels(self, nest: Nest, block: Block, known: dict[str, _Levels]) -> _Levels:
+        whole, rank = self.task.extents(block.stage), block.stage.rank
+        trips, boxes = list[int](), [whole]
+        if block.site is not None:
+            host = known[block.site.stage]
+            trips, boxes = host.trips[: host.own + nest[block.site.stage].position(block.site.loop) + 1], []
+            readers = [] if block.follows else nest.readers(block.name)
+            reads = [(known[x.name], read) for x in readers for read in self._work(x.stage).reads[:16]]
+            for depth in range(len(trips) + 1):
+                spans = [read.reach(reader.boxes[depth]) for reader, read in reads if read.source == block.name]
+                if block.follows:
+                    spans = [[_SCATTERED if lead is None else host.boxes[depth][lead] for lead in block.follows]]
+                lengths = map(max, zip(*spans or [whole[:rank]], strict=True))
+                boxes.append([*map(min, lengths, whole), *whole[rank:]])
+        own = len(trips)
+        for loop in block.loops:
+            box, step = boxes[-1].copy(), self.task.value(loop.step)
+            trips.append(-(-box[loop.axis] // step))
+            box[loop.axis] = min(box[loop.axis], step)
+            boxes.append(box)
+        return _Levels(trips, boxes, own)
+
+    def _block(self, block: Block, levels: _Levels) -> tuple[float, list[float]]:
+        """Cycles on one core, and features."""
+        target, work, lanes = self.task.target, self._work(block.stage), self.task.lanes(block.stage)
+        loops, trips, boxes = block.loops, levels.trips[levels.own :], levels.boxes[levels.own :]
+        points = prod(levels.trips[: levels.own]) * prod(boxes[0])
+        inner = len(loops)
+        while inner and (loops[inner - 1].is_expanded or trips[inner - 1] == 1):
+            inner -= 1
+        tile, vector = boxes[inner], loops[-1].axis if loops and loops[-1].kind is Kind.VECTOR else None
+        width = 1 if vector is None else trips[-1]
+        filled = width / -(-width // lanes)
+        vectors = prod(tile) / filled
+
+        def transfers(access: _Access) -> float:
+            count = min(prod(tile[axis] for axis in access.axes), prod(access.reach(tile)))
+            if vector is None or vector not in access.axes:
+                return count
+            stride = access.stride(vector, width)
+            return count / filled * (max(stride, 1) if stride <= 4 else 2 * filled)
+
+        loads, stores = sum(map(transfers, work.reads)), transfers(work.store)
+        # Totals stay in registers across the innermost loops that reduce or are expanded.
+        run = len(loops)
+        while run and (block.reduces(loops[run - 1]) or loops[run - 1].is_expanded):
+            run -= 1
+        across = vector is not None and vector >= block.stage.rank
+        held, terms = boxes[run][: block.stage.rank], prod(boxes[run][block.stage.rank :])
+        totals = prod(held) * (width if across else 1) / filled if block.stage.reducer else 0
+        spilled = max(totals + min(width / filled, 3) + 1 - target.registers, 0) if totals else 0
+        step = max(vectors * max(work.instructions, 1) / target.fma_rate, loads / target.load_rate) + 0.1 * loads
+        if totals:
+            step = max(step, vectors / totals * target.fma_latency) + 2 * spilled * vectors / totals
+            step += (10 + 3 * totals + 10 * across * prod(held)) * prod(tile) / prod(boxes[run])
+        else:
+            step = max(step, stores)
+        length = trips[inner - 1] if inner else 1
+        computing = (step + 0.5 + 4 / length + 2 * work.conditions) / prod(tile)
+        (l1, l1_held), (l2, l2_held) = self._traffic(levels, work, [target.l1_bytes * 3 // 4, target.l2_bytes * 3 // 4])
+        moving = (l1 / target.l2_rate + l2 / target.memory_rate / 2) / points
+        uneven = prod(levels.trips) / points
+        tails = sum(box[x.axis] % after[x.axis] > 0 for x, box, after in zip(loops, boxes, boxes[1:], strict=False))
+        code = vectors * (1 + work.instructions) * (1 + tails) * (1 + 2 * work.conditions)
+        each = max(computing, moving) + 0.3 * min(computing, moving)
+        features = [computing * 1000, moving * 1000, l1 / points * 1000, l2 / points * 1000, l1_held, l2_held]
+        features += [points / prod(self.task.extents(block.stage)) * 10, uneven * 100, tails, width, filled, across]
+        features += [vectors, loads / vectors * 100, totals, spilled, terms, length, work.instructions]
+        features += [len(block.hints), levels.own, max(boxes[run][-1:], default=1) // max(tile[-1:], default=1), code]
+        return points * each * (1 + (uneven - 1) / 4), features
+
+    @staticmethod
+    def _traffic(levels: _Levels, work: _Work, capacities: list[int]) -> list[tuple[float, int]]:
+        """For each cache, the bytes brought into it, and those touched by the outermost loop that fits it."""
+        accesses, found = [*work.reads[:4], work.store], list[tuple[float, int]]()
+        depth, before = 0, list[int]()
+        sizes = [access.footprint(levels.boxes[0]) for access in accesses]
+        for capacity in reversed(capacities):
+            while sum(sizes) > capacity and depth < len(levels.trips):
+                depth += 1
+                if levels.trips[depth - 1] > 1:
+                    before, sizes = sizes, [access.footprint(levels.boxes[depth]) for access in accesses]
+            # What the loop just outside does not move stays in the cache.
+            moved = sum(before) * prod(levels.trips[: depth - 1]) if depth else sum(sizes)
+            found.insert(0, (moved, sum(sizes)))
+        return found
