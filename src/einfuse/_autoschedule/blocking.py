@@ -6,13 +6,14 @@ from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.panels import turn_of
 from einfuse._autoschedule.script import Loops, Script, depth_of, even_size, extents_of, parts
 from einfuse._autoschedule.tiles import contraction_tile
-from einfuse._expr.index import Index, IndexLike, ceil_div, maximum
+from einfuse._expr.index import Index, IndexLike, as_index, ceil_div, maximum, product
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import estimate
 
 _ROWS_TO_HIDE_A_PANEL = 96  # with fewer to a block, fetching the panels again takes as long as using them
 _SHORTEST_CUT_DEPTH = 256
+_MOST_SIMULATED = 256
 
 
 class Blocking:
@@ -47,11 +48,14 @@ class Blocking:
             most = target.l2_bytes * 3 // 8 * outermost // (row_bytes * self.steps)
         most = max(most, tile.rows if self.resident else _ROWS_TO_HIDE_A_PANEL * 2 // 3)
 
-        self.blocks = parts(rows, most)
+        # There must be tasks for every thread however few the rows turn out to be.
+        rows = prod(estimate(stage.shape[axis], 1) for axis in contraction.rows) if dynamic else rows
+        self.blocks = max(parts(rows, most), 1)
+        self.is_one_block = self.rows <= most
         by_rows = self.blocks > 1 or (rows > 2 * columns and batch < script.threads)
-        if by_rows and rows >= 4 * script.threads * tile.rows:
+        if by_rows and self.steps is None and rows >= 4 * script.threads * tile.rows:
             self.blocks = parts(self.blocks, script.threads) * script.threads
-        self.axis, self.size = self._cut(most if dynamic else parts(rows, self.blocks))
+        self.axis, self.size = self._cut(most if dynamic and self.blocks == 1 else parts(rows, self.blocks))
 
     def _cut(self, rows: int) -> tuple[int, IndexLike]:
         """The axis and the size along it, for blocks of about so many rows. Blocks along an axis are equal."""
@@ -69,6 +73,17 @@ class Blocking:
             rows //= whole
         return axis, size
 
+    def heights(self) -> list[int]:
+        """The estimated lengths of the first blocks along `axis`, enough of them to show how they are shared."""
+        if self.axis < 0 or self.stage.shape[self.axis].value is None:
+            return [1]
+        extents, size = extents_of(self.stage), estimate(as_index(self.size))
+        along = [min(size, extents[self.axis] - first) for first in range(0, extents[self.axis], size)]
+        repeats = max(estimate(product(self.stage.shape[: self.axis]), 1), 1)
+        return (along * min(repeats, _MOST_SIMULATED))[:_MOST_SIMULATED]
+            :_MOST_SIMULATED
+        ]
+
     def open_block(self, loops: Loops) -> Site | None:
         for axis in self.contraction.rows:
             if axis == self.axis:
@@ -77,8 +92,8 @@ class Blocking:
             loops.take(axis, Kind.PARALLEL)
         return loops.site
 
-    def turn(self, stage: Stage) -> tuple[Index, int]:
-        """The number of a register tile within its block, and about how many there are."""
+    def turn(self, stage: Stage) -> tuple[Index, Index]:
+        """The number of a register tile within its block, and how many there are."""
         sizes = [1 if axis < self.axis else self.size if axis == self.axis else n for axis, n in enumerate(stage.shape)]
         return turn_of(stage, self.contraction, self.tile, sizes)
 

@@ -4,17 +4,16 @@ import itertools
 from collections.abc import Sequence
 
 from einfuse._autoschedule.contraction import Contraction
-from einfuse._autoschedule.script import Script, address_of, parts, stride_of
+from einfuse._autoschedule.script import Script, address_of, stride_of
 from einfuse._autoschedule.tiles import Tile
 from einfuse._base.limits import ALIGNMENT
-from einfuse._expr.index import ZERO, Index, IndexLike, as_index, product
+from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div, maximum, minimum, product
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack, Prefetch
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
-from einfuse._tensor.patterns import estimate, has_conditions
+from einfuse._tensor.patterns import has_conditions
 
 _ROWS_TO_REPAY_A_COPY = 48
-_MANY = 128
 
 
 def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile, rows: int) -> list[str]:
@@ -31,14 +30,14 @@ def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile,
     return packs
 
 
-def turn_of(stage: Stage, contraction: Contraction, tile: Tile, sizes: Sequence[IndexLike]) -> tuple[Index, int]:
-    """The number of a register tile among those of a block of these sizes, and an estimate of how many there are."""
-    turn, turns = ZERO, 1
+def turn_of(stage: Stage, contraction: Contraction, tile: Tile, sizes: Sequence[IndexLike]) -> tuple[Index, Index]:
+    """The number of a register tile among those of a block of these sizes, and how many there are."""
+    turn, turns = ZERO, ONE
     for axis in contraction.rows:
         size, unit = as_index(sizes[axis]), tile.rows if axis == tile.row else 1
-        count = parts(estimate(size, _MANY), unit)
+        count = ceil_div(size, unit)
         turn, turns = turn * count + stage.axes[axis].index % size // unit, turns * count
-    return turn, max(turns, 1)
+    return turn, maximum(turns, 1)
 
 
 def prefetch_panels(
@@ -47,7 +46,7 @@ def prefetch_panels(
     packs: Sequence[str],
     tile: Tile,
     turn: Index,
-    turns: int,
+    turns: Index,
     ahead: Index | None = None,
     depth: int | None = None,
 ) -> None:
@@ -67,7 +66,10 @@ def prefetch_panels(
             start += steps * tile.width if ahead is None else ahead
             if depth is not None:
                 start, step, steps = start + step // depth * depth * tile.width, step % depth, steps * 0 + depth
-            share, line = parts(tile.width, turns), ALIGNMENT // stage.dtype.bytes
+            share, line = ceil_div(tile.width, turns), ALIGNMENT // stage.dtype.bytes
+            if share.value is None:
+                # One line an iteration, which is the whole share unless there turn out to be very few turns.
+                share = minimum(share, max(line // loop.step.hi, 1))
             address = start + turn * (steps * tile.width // turns) + step * share
-            for offset in range(0, share * loop.step.hi, line):
+            for offset in range(0, share.hi * loop.step.hi, line):
                 script.add(Prefetch(name, loop.name, read.source.name, address + offset))

@@ -13,10 +13,11 @@ from einfuse._autoschedule.blocking import Blocking
 from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._autoschedule.panels import pack_panels, prefetch_panels
-from einfuse._autoschedule.script import Loops, Script, depth_of, extents_of, parts
+from einfuse._autoschedule.script import Loops, Script, depth_of, even_size, extents_of, makespan, parts
 from einfuse._autoschedule.single import schedule_at
 from einfuse._autoschedule.tiles import Tile
 from einfuse._schedule.nest import Kind, Site
+from einfuse._tensor.patterns import estimate
 
 _BLOCKS_A_THREAD = 8  # with so many, blocks alone share the work evenly
 
@@ -52,7 +53,7 @@ def _direct(loops: Loops, names: Sequence[str], blocking: Blocking) -> tuple[Sit
     panel_site = loops.site
     open_tiles(loops, blocking.tile, kind)
     fill_tile(loops, blocking.tile, names[:-1], blocking.stage.rank)
-    return block_site if plenty else None, panel_site if blocking.blocks == 1 and blocking.contraction.batch else None
+    return block_site if plenty else None, panel_site if blocking.is_one_block and blocking.contraction.batch else None
 
 
 def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, packs: list[str]) -> None:
@@ -60,8 +61,8 @@ def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, 
     script, tile, stage = loops.script, blocking.tile, blocking.stage
     assert blocking.steps is not None
     column, group = stage.rank - 1, _panels_a_group(script, blocking)
-    blocking.open_block(loops)
     loops.cut(column, group * tile.width, Kind.PARALLEL)
+    blocking.open_block(loops)
     site = loops.site
     assert site is not None
     for name in names:
@@ -76,7 +77,7 @@ def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, 
             open_tiles(own, tile)
             fill_tile(own, tile)
         else:
-            flat = Tile(column, script.target.lanes)
+            flat = Tile(column, tile.width)
             open_tiles(own, flat)
             cut_vector(own, flat)
             fill_tile(own, flat)
@@ -93,11 +94,12 @@ def _panels_a_group(script: Script, blocking: Blocking) -> int:
     """As many as have totals that stay in cache, in groups that the threads can share evenly."""
     stage, tile = blocking.stage, blocking.tile
     panels = parts(extents_of(stage)[stage.rank - 1], tile.width)
-    totals = stage.dtype.bytes * tile.width * tile.rows * blocking.turn(stage)[1]
+    totals = stage.dtype.bytes * tile.width * tile.rows * estimate(blocking.turn(stage)[1])
     most = max(script.target.l2_bytes // 4 // totals, 1)
 
-    def rounds(group: int) -> float:
-        """In panels; streaming the rows again for each group costs about a quarter of one."""
-        return parts(parts(panels, group) * blocking.blocks, script.threads) * (group + 0.25)
+    def time(group: int) -> float:
+        """Streaming the rows again for each group costs about a quarter of a panel."""
+        widths = [min(group, panels - first) + 0.25 for first in range(0, panels, group)]
+        return makespan([rows * width for width in widths for rows in blocking.heights()], script.threads)
 
-    return min(range(1, min(most, panels) + 1), key=rounds)
+    return min({even_size(panels, size) for size in range(1, min(most, panels) + 1)}, key=time)

@@ -13,12 +13,14 @@ from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, 
 from einfuse._expr.scalar import Read, When
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.ir import Stage, indices_of
-from einfuse._tensor.patterns import estimate, has_conditions, instructions, sliding_axes
+from einfuse._tensor.patterns import estimate, has_conditions, instructions, modest_estimate, sliding_axes
 
 Extents = dict[str, list[int]]  # for each stage, those of its output axes within one block
 _CYCLES_TO_START_A_STAGE = 40
 _CYCLES_TO_START_A_ROW = 3
 _MOST_DYNAMIC_ROWS = 16
+_MOST_DYNAMIC_TILES = 4
+_LONG_ROW = 64  # beside which the work done once a row need not be vectorized
 
 
 def schedule_rows(script: Script, shared: int) -> None:
@@ -93,6 +95,8 @@ class _BlockModel:
         self.stages = script.kernel.stages
         self.lead = script.stage(script.kernel.aligned[-1])
         self.whole = extents_of(self.lead)[:shared]
+        if modest_estimate(self.lead.size) < estimate(self.lead.size):
+            self.whole = [max(estimate(extent, 1), 1) for extent in self.lead.shape[:shared]]
         self.contractions = {stage.name: found for stage in self.stages if (found := Contraction.of(stage))}
         # The stages that take cache: a reduction stays in registers, and what is padded lies inside its padding.
         padded = {x.name for stage in self.stages if isinstance(stage.body, When) for x in stage.operands}
@@ -101,8 +105,9 @@ class _BlockModel:
         aligned = [found for name, found in self.contractions.items() if name in script.kernel.aligned]
         self.batch = {axis for found in aligned for axis in found.batch if axis < shared}
         self.units = [1] * shared
+        long_rows = any(stage.reducer and depth_of(stage) >= _LONG_ROW for stage in self.stages)
         for stage in sorted(self.stages, key=lambda stage: (stage.name in self.contractions, bool(stage.reducer))):
-            if stage.name in script.kernel.aligned:
+            if stage.name in script.kernel.aligned and (stage.reducer or stage.rank > shared or not long_rows):
                 tile = tile_for(script, [stage.name], extents_of(stage)[: stage.rank])
                 for axis, unit in ((tile.row, tile.rows), (tile.vector, max(tile.width, 4 * script.target.lanes))):
                     if axis is not None and axis < shared:
@@ -181,6 +186,8 @@ class _BlockModel:
         row_bytes = sum(
             (product(x.extent for x in stage.all_axes[self.shared :]) * stage.dtype.bytes for stage in aligned), ZERO
         )
+        if self.contractions and self.lead.shape[axis].value is None and axis not in self.batch:
+            return parts(min(sizes[axis], _MOST_DYNAMIC_TILES * self.units[axis]), self.units[axis]) * self.units[axis]
         if row_bytes.value is not None or self.contractions:
             return sizes[axis]
         if axis < self.shared - 1:

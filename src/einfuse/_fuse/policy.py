@@ -13,13 +13,22 @@ from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
-from einfuse._tensor.patterns import estimate, has_conditions, instructions, points, reduced_reads, sliding_axes
+from einfuse._tensor.patterns import (
+    estimate,
+    has_conditions,
+    instructions,
+    modest_estimate,
+    points,
+    reduced_reads,
+    sliding_axes,
+)
 
 _MOST_STAGES = 24
 _MOST_CONTRACTIONS_IN_A_TILE = 2
 _PIXELS_FOR_A_HALO = 256
 _DEEPEST_HALO = 160  # terms of a sum that cost about as much as storing it and reading it back
 _FEWEST_TAPS = 2
+_SHARED_CACHE = 8  # times the second level, roughly
 _TINY_WORK = 512  # instructions that every task can afford to repeat
 _ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
 
@@ -29,7 +38,7 @@ def partition_stages(layouts: Layouts, target: Target, threads: int, decide: Dec
 
 
 def _bytes(tensor: Tensor) -> int:
-    return estimate(tensor.size) * tensor.dtype.bytes
+    return modest_estimate(tensor.size) * tensor.dtype.bytes
 
 
 class _Fuser:
@@ -112,9 +121,11 @@ class _Fuser:
         if not all(sides) or any(not self._has_weights(stage) for stage in sides[0] + sides[1]):
             return ""
         passed = [x for stage in b.stages for x in stage.operands if self.partition.group_of.get(x) is a]
-        if max(map(_bytes, passed), default=0) < self.threads * self.target.l2_bytes // 4:
-            return "" if any(stage in a.attached for stage in sides[0]) else "it stays in cache until the next kernel"
-        return ""
+        room = self.threads * self.target.l2_bytes
+        if any(stage in a.attached for stage in sides[0]):
+            # Alone, the window's tasks are cut by channel. Joined, they are cut by rows, and repeat their borders.
+            return "its borders would be computed twice" * (max(map(_bytes, passed), default=0) < room * _SHARED_CACHE)
+        return "it stays in cache until the next kernel" * (max(map(_bytes, passed), default=0) < room // 4)
 
     def _panels(self, stage: Stage) -> list[Read]:
         column = stage.axes[self.layouts.columns[stage]]

@@ -20,7 +20,7 @@ from einfuse._lower import partition
 from einfuse._lower.allocation import Allocation
 from einfuse._lower.ordering import by_last_load, interleaved
 from einfuse._lower.storage import Storage, power_of_two_above
-from einfuse._lower.tiles import Tails, Window, guarded, tile_loop
+from einfuse._lower.tiles import Window, guarded, tile_loop
 from einfuse._lower.values import Point, Row, Values
 from einfuse._lower.vectors import across_lanes
 from einfuse._schedule.nest import Block, Kind, Loop, Nest, Site
@@ -184,10 +184,10 @@ class NestLowering:
             return enter(at)
 
         following = next((x for x in block.loops[block.position(loop.name) + 1 :] if x.axis == loop.axis), None)
-        tails = Tails.SHARED
+        tails = 0
         if following is not None and following.is_expanded:
             holds_tile = block.stage.reducer or self._deepest_site[block.name] >= block.position(loop.name)
-            tails = Tails.HALVED if holds_tile else Tails.WHOLE
+            tails = 1 if not holds_tile else 2 if following.kind is Kind.VECTOR or block.reduces(loop) else 3
         return tile_loop(f"{block.name}.{loop.name}", span, loop.step, window, tails, tile)
 
     def _vector_loop(self, frame: _Frame, loop: Loop, leaf: Leaf) -> list[Statement]:
@@ -199,7 +199,7 @@ class NestLowering:
             def vector(part: Span, _: Index) -> list[Statement]:
                 return self._vector_loop(frame.at(loop.axis, part), single, leaf)
 
-            return tile_loop(f"{frame.block.name}.{loop.name}", span, single.trips, None, Tails.WHOLE, vector)
+            return tile_loop(f"{frame.block.name}.{loop.name}", span, single.trips, None, 1, vector)
 
         def vectors() -> list[Statement]:
             return interleaved(frame.body, [line for chunk in self._vectors(frame, loop) for line in leaf(chunk)])

@@ -1,6 +1,5 @@
 """How one loop of a nest cuts a span into tiles, and how its last, shorter tile is dealt with."""
 
-import enum
 from collections.abc import Callable
 from functools import partial
 
@@ -14,12 +13,6 @@ Body = Callable[[Span, Index], list[Statement]]  # given the tile and its number
 Window = tuple[Index, Index]  # the first tile to visit, and the end
 
 
-class Tails(enum.Enum):
-    SHARED = enum.auto()  # every tile runs the same code
-    WHOLE = enum.auto()  # full tiles and each kind of tail get code of their own
-    HALVED = enum.auto()  # and a tail of unknown length is computed as a whole or a half tile, whichever holds it
-
-
 def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statement]:
     if isinstance(condition, Const):
         return body() if condition.value else []
@@ -27,11 +20,15 @@ def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statem
     return [If(condition, statements)] if statements else []
 
 
-def tile_loop(name: str, span: Span, step: Index, window: Window | None, tails: Tails, body: Body) -> list[Statement]:
+def tile_loop(name: str, span: Span, step: Index, window: Window | None, tails: int, body: Body) -> list[Statement]:
+    """Visit the tiles of `span`. Unless `tails` is 0, full tiles and each kind of tail get code of their own.
+
+    A tail of unknown length is computed as the smallest of that many sizes of tile that holds it.
+    """
     if step is ONE:
         return _counted(name, span.extent, window, lambda i: body(Span.exactly(span.start + i, ONE), i))
-    if tails is not Tails.SHARED and step.value is not None:
-        return _peeled(name, span, step.value, window, tails is Tails.HALVED, body)
+    if tails and step.value is not None:
+        return _peeled(name, span, step.value, window, tails, body)
 
     def tile(number: Index) -> list[Statement]:
         extent = minimum(step, span.extent - number * step)
@@ -70,7 +67,7 @@ def _counted(
     return [For(var, start, stop, statements)] if statements else []
 
 
-def _peeled(name: str, span: Span, step: int, window: Window | None, halved: bool, body: Body) -> list[Statement]:
+def _peeled(name: str, span: Span, step: int, window: Window | None, sizes: int, body: Body) -> list[Statement]:
     most = min(span.capacity.hi, span.extent.hi)
     full, statements = span.extent // step, []
     if most >= step and (span.choices is None or max(span.choices) >= step):
@@ -83,14 +80,12 @@ def _peeled(name: str, span: Span, step: int, window: Window | None, halved: boo
         tails = [(build.equal(rest, n), Span.exactly(start, as_index(n))) for n in _tails(span.choices, step)]
     elif rest is not ZERO:
         shortest = 1
-        half = (step + 1) // 2 if halved else step
-        for capacity in sorted({min(most, half), min(most, step)} if step > 2 else {1}):
-            longest = min(capacity, step - 1)
-            fits = build.within(rest - shortest, longest - shortest + 1)
-            extent = minimum(maximum(rest, 1), longest)
-            tail = Span(start, extent, as_index(longest)) if extent.value is None else Span.exactly(start, extent)
+        for capacity in sorted({min(most, step - 1, -(-step * part // sizes)) for part in range(1, sizes + 1)}):
+            fits = build.within(rest - shortest, capacity - shortest + 1)
+            extent = minimum(maximum(rest, 1), capacity)
+            tail = Span(start, extent, as_index(capacity)) if extent.value is None else Span.exactly(start, extent)
             tails.append((fits, tail))
-            shortest = longest + 1
+            shortest = capacity + 1
     for fits, tail in tails:
         visited = build.apply("and", fits, _visits(window, number))
         statements += guarded(visited, partial(body, tail, number))

@@ -9,6 +9,7 @@ from einfuse._expr.scalar import Expr, NonNeg, Op, Read, When, postorder
 from einfuse._tensor.ir import Stage, Tensor
 
 TYPICAL_SIZE = 64
+_LARGE = 1 << 13
 _LONGEST_SWITCH = 8
 _LONG_CHAIN, _LONGEST_INLINE, _MOST_NODES_IN_A_CHAIN = 12, 40, 64
 _CHEAP_CHOICE = 16  # instructions for which computing every side costs little
@@ -17,6 +18,11 @@ _CHEAP_CHOICE = 16  # instructions for which computing every side costs little
 def estimate(index: Index, size: int = TYPICAL_SIZE) -> int:
     """The value of an extent if each symbolic size were `size`. It guides choices, never correctness."""
     return index.value if index.value is not None else index.evaluate(lambda var: size * isinstance(var, Size))
+
+
+def modest_estimate(count: Index) -> int:
+    """Of a number of elements. One that is large even at size 1 is taken to be a batch, which is often of one."""
+    return least if (least := estimate(count, 1)) >= _LARGE else estimate(count)
 
 
 def axes_in(item: Expr | Index) -> set[Axis]:
