@@ -45,6 +45,8 @@ class Scheduled(abc.ABC):
 
 
 def open_source(source: object) -> Source:
+    if isinstance(source, Source):
+        return source
     if isinstance(source, Program):
         return Source(None, lambda shapes, _: source)
     if isinstance(source, str) and "einstein_v2" in source and "(" in source and not os.path.isfile(source):

@@ -1,0 +1,126 @@
+"""Runs a piece of a graph with whatever weights it is given, packed as constants wherever that pays.
+
+PyTorch shares one graph among all instances of a class, so there is a module for each set of weights. One that changes
+is packed again; one that changes a second time is fed like an input, until it has been still for as long as compiling
+takes.
+"""
+
+import threading
+import time
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+
+from einfuse._api.compile import compile_module
+from einfuse._api.fallback import FallbackWarning
+from einfuse._api.module import Module
+from einfuse._api.sources import Source
+from einfuse._api.torch.contents import Contents, Digests
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import Error
+from einfuse._build.settings import Settings
+from einfuse._frontends.torch.piece import Piece
+
+_Places = tuple[int, ...]
+_MOST_VARIANTS = 128
+_CHANGES_TO_FEED = 2
+_SHORTEST_STILLNESS = 1.0  # seconds of running
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """`module` is the refusal, if it could not be compiled."""
+
+    module: Module | Error
+    feeds: Callable[[Sequence[Any]], list[Array]]
+    weights: dict[int, weakref.ref[torch.Tensor]]
+
+
+class Runner:
+    def __init__(self, piece: Piece, weights: Sequence[int], settings: Settings) -> None:
+        self._piece, self._settings = piece, settings
+        self._weights = tuple(place for place in weights if _can_pack(piece.inputs[place].meta["val"]))
+        self._packed: _Places = self._weights
+        self._variants: dict[tuple[_Places, Digests], _Variant] = {}
+        self._contents, self._lock, self._changes = Contents(), threading.Lock(), Counter[int]()
+        self._still: dict[int, int] = {}
+        self._patience, self._waited, self._has_warned = _SHORTEST_STILLNESS, 0.0, False
+
+    def run(self, args: Sequence[Any]) -> Any:
+        variant = self._variants.get(self._key(args)) or self._compile(args)
+        start = time.perf_counter()
+        if isinstance(variant.module, Error):
+            return self._in_pytorch(args, variant.module)
+        try:
+            results = variant.module(*variant.feeds(args))
+        except Error as error:
+            return self._in_pytorch(args, error)
+        if len(self._packed) < len(self._weights):
+            self._waited += time.perf_counter() - start
+            if self._waited > self._patience:
+                self._pack_the_still(args)
+        return self._piece.results(results if isinstance(results, tuple) else [results])
+
+    def _in_pytorch(self, args: Sequence[Any], refusal: Error) -> Any:
+        """If the fault is the caller's, such as an index out of range, this raises what eager mode does."""
+        results = self._piece.graph(*args)
+        if not self._has_warned:
+            warnings.warn(f"part of the model runs in PyTorch: {refusal}", FallbackWarning, stacklevel=2)
+            self._has_warned = True
+        return results
+
+    def _key(self, args: Sequence[Any]) -> tuple[_Places, Digests]:
+        packed = self._packed
+        return packed, self._contents.of([args[place] for place in packed]) if packed else ()
+
+    def _compile(self, args: Sequence[Any]) -> _Variant:
+        with self._lock:
+            self._drop_outdated(args)
+            packed, _ = key = self._key(args)
+            if key not in self._variants:
+                constants, start = {place: args[place] for place in packed}, time.perf_counter()
+                digest = xxhash.xxh3_128_hexdigest(f"{self._piece.text}\n{key}".encode())
+                module: Module | Error
+                try:
+                    module = compile_module(
+                        Source(digest, lambda *_: self._piece.program(constants)), {}, self._settings
+                    )
+                except Error as error:
+                    module = type(error)(*error.args)  # without the traceback, which would keep the weights alive
+                self._patience = max(self._patience, time.perf_counter() - start)
+                weights = {place: weakref.ref(constants.pop(place)) for place in packed}
+                self._variants[key] = _Variant(module, self._piece.feeding(packed), weights)
+            return self._variants[key]
+
+    def _drop_outdated(self, args: Sequence[Any]) -> None:
+        for (places, digests), variant in list(self._variants.items()):
+            held = {place: reference() for place, reference in variant.weights.items()}
+            if sum(args[place].nbytes * (1 if held[place] is args[place] else -1) for place in places) > 0:
+                held = {place: args[place] for place in places}  # the same model, with some weights replaced
+            pairs = zip(held.items(), digests, strict=True)
+            if changed := [place for (place, x), old in pairs if x is None or Contents().of([x]) != (old,)]:
+                del self._variants[places, digests]
+                self._changes.update(changed)
+        has_room = len(self._variants) < _MOST_VARIANTS
+        self._packed = tuple(place for place in self._weights if has_room and self._changes[place] < _CHANGES_TO_FEED)
+
+    def _pack_the_still(self, args: Sequence[Any]) -> None:
+        with self._lock:
+            fed = [place for place in self._weights if place not in self._packed]
+            now = dict(zip(fed, Contents().of([args[place] for place in fed]), strict=True))
+            still = {place for place, _ in now.items() & self._still.items()}
+            for place in still:
+                self._changes[place] = _CHANGES_TO_FEED - 1
+            self._packed = tuple(sorted({*self._packed, *still}))
+            self._still, self._waited = now, 0.0
+
+
+def _can_pack(example: Any) -> bool:
+    geometry = (*example.shape, *example.stride()) if isinstance(example, torch.Tensor) else [None]
+    return all(isinstance(number, int) for number in geometry) and example.numel() > 0

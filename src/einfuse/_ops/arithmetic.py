@@ -1,0 +1,50 @@
+"""Functions of single elements that frameworks have and ONNX lacks."""
+
+import math
+
+from einfuse._base.dtypes import DType
+from einfuse._expr.build import apply, bitcast, cast, select
+from einfuse._expr.scalar import Expr
+from einfuse._ops.scalars import add, div, mul, sub
+
+
+def rsqrt(x: Expr) -> Expr:
+    return div(1, apply("sqrt", x))
+
+
+def erfc(x: Expr) -> Expr:
+    """With the absolute error of `erf`."""
+    return sub(1, apply("erf", x))
+
+
+def is_finite(x: Expr) -> Expr:
+    return apply("lt", apply("abs", x), math.inf)
+
+
+def sign_bit(x: Expr) -> Expr:
+    return apply("lt", bitcast(x, DType(f"int{x.dtype.bits}")) if x.dtype.is_float else x, 0)
+
+
+def copy_sign(magnitude: Expr, sign: Expr) -> Expr:
+    size = apply("abs", magnitude)
+    return select(sign_bit(sign), apply("neg", size), size)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    a, b = apply("abs", y), apply("abs", x)
+    angle = select(apply("eq", a, b), mul(cast(apply("ne", a, 0), x.dtype), math.pi / 4), apply("atan", div(a, b)))
+    return copy_sign(select(sign_bit(x), sub(math.pi, angle), angle), y)
+
+
+def truncated_divide(a: Expr, b: Expr) -> Expr:
+    return apply("trunc", div(a, b)) if a.dtype.is_float else div(a, b)
+
+
+def floor_divide(a: Expr, b: Expr) -> Expr:
+    """Python's `//`, which for floats is not quite the floor of the rounded quotient."""
+    rest = apply("rem", a, b)
+    is_over = apply("and", apply("ne", rest, 0), apply("xor", apply("lt", rest, 0), apply("lt", b, 0)))
+    if not a.dtype.is_float:
+        return sub(div(a, b), cast(is_over, a.dtype))
+    whole = apply("floor", add(sub(div(sub(a, rest), b), cast(is_over, a.dtype)), 0.5))
+    return select(apply("eq", b, 0), div(a, b), copy_sign(whole, div(a, b)))
