@@ -71,10 +71,17 @@ def einfuse(job: Job, pinned: bool = True) -> Run:
     return lambda: list(module.run(job.feeds).values())
 
 
+def einfuse_from_tensorflow(job: Job) -> Run:
+    """The frozen graph beside the ONNX file, whose converter added `:0` to the names."""
+    feeds = {name.removesuffix(":0"): value for name, value in job.feeds.items()}
+    return einfuse(Job(job.path.with_suffix(".pb"), feeds, job.threads))
+
+
 ENGINES: dict[str, Callable[[Job], Run]] = {
     "ort": ort,
     "openvino": openvino,
     "einfuse": einfuse,
+    "einfuse_tensorflow": einfuse_from_tensorflow,
     "einfuse_symbolic": functools.partial(einfuse, pinned=False),
 }
 

@@ -20,7 +20,8 @@ from multiprocessing.connection import Connection
 from benchmarks.engines import ENGINES, PEERS, Job, checked_error, ort
 
 Turn = Callable[[], float]  # the seconds that the work takes just now
-Contestant = Callable[[], tuple[Turn, float]]  # gets ready, in its own process, and gives its turn and its error
+# Gets ready, in its own process, and gives its turn, its error and perhaps the seconds of its first call.
+Contestant = Callable[[], tuple[Turn, float] | tuple[Turn, float, float]]
 
 TURN_SECONDS = 0.1
 
@@ -31,6 +32,7 @@ class Result:
 
     turns: list[float] = field(default_factory=list)
     error: float | None = None
+    first_seconds: float | None = None
 
     @property
     def seconds(self) -> float | None:
@@ -62,8 +64,10 @@ def plain_copy(size: int, threads: int) -> Contestant:
 
 def _engine(name: str, job: Job) -> tuple[Turn, float]:
     run = ENGINES[name](job)
-    error = checked_error(run(), ort(job)())
+    return turn_of(run), checked_error(run(), ort(job)())
 
+
+def turn_of(run: Callable[[], object]) -> Turn:
     def turn() -> float:
         run()  # wakes the pool and refills the caches
         times, deadline = list[float](), time.perf_counter() + TURN_SECONDS
@@ -72,7 +76,7 @@ def _engine(name: str, job: Job) -> tuple[Turn, float]:
             times.append(time.perf_counter() - start)
         return statistics.median(times)
 
-    return turn, error
+    return turn
 
 
 def _yardstick(units: int, threads: int, is_copy: bool) -> tuple[Turn, float]:
@@ -85,10 +89,10 @@ def _yardstick(units: int, threads: int, is_copy: bool) -> tuple[Turn, float]:
 
 def _serve(label: str, contestant: Contestant, pipe: Connection) -> None:
     try:
-        turn, error = contestant()
+        turn, *figures = contestant()
     except Exception as failure:
         sys.exit(f"{label} failed: {type(failure).__name__}: {' '.join(str(failure).split())[:300]}")
-    pipe.send(error)
+    pipe.send(figures)
     while pipe.recv():
         pipe.send(turn())
 
@@ -106,7 +110,7 @@ def race(title: str, contestants: Mapping[str, Contestant], turns: int) -> dict[
             theirs.close()
             assert process.pid is not None
             with contextlib.suppress(EOFError):  # it failed, and has printed why
-                results[name].error = ours.recv()
+                results[name] = Result([], *ours.recv())
                 os.kill(process.pid, signal.SIGSTOP)
                 runners[name] = process.pid, ours
         for _ in range(turns):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import importlib.util
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ def _file(path: Path) -> Source:
         if path.suffix.lower() == ".onnx":
             return _onnx(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".pb":
-            raise UnsupportedError(f"{path}: frozen TensorFlow graphs are not supported; convert it to ONNX")
+            return _tensorflow(path.absolute(), file_digest(path))
         return _einstein(path.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, and the name of an ONNX model must end in .onnx") from None
@@ -98,3 +99,14 @@ def _onnx(model: Path | onnx.ModelProto, digest: str) -> Source:
         return external_files(model) if isinstance(model, Path) else []
 
     return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files)
+
+
+def _tensorflow(path: Path, digest: str) -> Source:
+    def load(shapes: Shapes, values: Values) -> Program:
+        if importlib.util.find_spec("tensorboard") is None:
+            raise UnsupportedError(f"{path}: reading TensorFlow graphs needs the extra `tensorflow` of einfuse")
+        from einfuse._frontends.tensorflow.importer import load
+
+        return load(path, shapes, values)
+
+    return Source(f"tensorflow {digest}", load, path.parent)

@@ -1,11 +1,19 @@
 """Functions of single elements that frameworks have and ONNX lacks."""
 
+import functools
 import math
 
 from einfuse._base.dtypes import DType
-from einfuse._expr.build import apply, bitcast, cast, select
+from einfuse._base.errors import UnsupportedError
+from einfuse._expr.build import apply, bitcast, cast, const, select
 from einfuse._expr.scalar import Expr
 from einfuse._ops.scalars import add, div, mul, sub
+
+# A least-squares fit at Chebyshev points for |x| up to 11, highest power first.
+_ERFC = (
+    0.1521693576, -0.7201504233, 1.2489759, -0.8185341708, 0.02035610457,
+    -0.05186826626, 0.05253616182, 0.3829236137, 0.9990605399, -1.265468765,
+)  # fmt: skip
 
 
 def rsqrt(x: Expr) -> Expr:
@@ -13,8 +21,13 @@ def rsqrt(x: Expr) -> Expr:
 
 
 def erfc(x: Expr) -> Expr:
-    """With the absolute error of `erf`."""
-    return sub(1, apply("erf", x))
+    """`t * exp(p(t) - x * x)` with `t = 1 / (1 + |x| / 2)`, since `1 - erf(x)` loses every digit as `x` grows."""
+    if x.dtype is DType.FLOAT64:
+        raise UnsupportedError("erfc is not supported in float64")
+    t = div(1, add(mul(apply("abs", x), 0.5), 1))
+    exponent = functools.reduce(lambda total, term: add(mul(total, t), term), _ERFC[1:], const(_ERFC[0], x.dtype))
+    tail = mul(t, apply("exp", sub(exponent, mul(x, x))))
+    return select(apply("lt", x, 0), sub(2, tail), tail)
 
 
 def is_finite(x: Expr) -> Expr:

@@ -59,7 +59,7 @@ class Contents:
 
     def _digest(self, tensor: torch.Tensor) -> int:
         storage = tensor.untyped_storage()
-        owners = torch._C._storage_Use_Count(storage._cdata)
+        owners = torch._C._storage_Use_Count(storage._cdata) - (tensor._base is not None)
         # Storage that NumPy has seen, or that came from elsewhere, cannot be resized.
         watch = self._watches.setdefault(storage, _Watch(owners if storage.resizable() else _SOLE_OWNER))
         if not _is_marked(tensor) or watch.address != torch._C._data_address(tensor):

@@ -1,0 +1,1 @@
+"""Imports frozen TensorFlow graphs, with the message classes of TensorBoard and without TensorFlow."""
