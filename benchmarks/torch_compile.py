@@ -36,9 +36,12 @@ def run(report: Report, names: Sequence[str], threads: int, turns: int) -> None:
 
 def _row(name: str, threads: int, turns: int) -> Row:
     contestants = {backend or "eager": functools.partial(_ready, name, backend, threads) for backend in _BACKENDS}
-    with scratch.empty_cache(), scratch.folder() as folder:
-        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder), TORCHINDUCTOR_FREEZING="1"):
-            results = race.race(name, contestants, turns)
+    with (
+        scratch.empty_cache(),
+        scratch.folder() as folder,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder), TORCHINDUCTOR_FREEZING="1"),
+    ):
+        results = race.race(name, contestants, turns)
     ours = results["einfuse"]
     row: Row = {"name": name, "speedup": ours.speedup_over(results["inductor"]), "error": ours.error}
     for engine, result in results.items():

@@ -18,6 +18,7 @@ from einfuse._api.session_options import PROVIDER, SessionOptions
 from einfuse._api.sources import open_source
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, UnsupportedError
+from einfuse._expr.memo import compiling
 
 if TYPE_CHECKING:
     from einfuse._frontends.onnx.interface import ModelMetadata, NodeArg
@@ -125,7 +126,8 @@ class InferenceSession:
             if len(fixed) == len(inputs):
                 raise
             try:
-                open_source(source).load(trial, {})
+                with compiling():
+                    open_source(source).load(trial, {})
             except Error as other:
                 if other.args == refusal.args:  # so the sizes have no say in it
                     raise refusal from None

@@ -1,6 +1,5 @@
 """Functions of single elements that frameworks have and ONNX lacks."""
 
-import functools
 import math
 
 from einfuse._base.dtypes import DType
@@ -25,7 +24,9 @@ def erfc(x: Expr) -> Expr:
     if x.dtype is DType.FLOAT64:
         raise UnsupportedError("erfc is not supported in float64")
     t = div(1, add(mul(apply("abs", x), 0.5), 1))
-    exponent = functools.reduce(lambda total, term: add(mul(total, t), term), _ERFC[1:], const(_ERFC[0], x.dtype))
+    exponent: Expr = const(_ERFC[0], x.dtype)
+    for term in _ERFC[1:]:
+        exponent = add(mul(exponent, t), term)
     tail = mul(t, apply("exp", sub(exponent, mul(x, x))))
     return select(apply("lt", x, 0), sub(2, tail), tail)
 

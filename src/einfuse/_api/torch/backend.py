@@ -15,6 +15,7 @@ from einfuse._api.fallback import FallbackWarning
 from einfuse._api.torch.runner import Runner
 from einfuse._base.errors import InputError
 from einfuse._build.settings import Settings
+from einfuse._expr.memo import compiling
 from einfuse._frontends.torch.decompositions import decompositions
 from einfuse._frontends.torch.partition import partition
 from einfuse._frontends.torch.piece import Piece
@@ -53,7 +54,8 @@ def _compile(settings: Settings, module: GraphModule, examples: Sequence[Any]) -
     first = len(traced.tokens)  # of the effects, which come before the inputs
     unchanged = set(traced.static_input_indices) - set(traced.mutated_inp_runtime_indices)
     weights = {inputs[first + place] for place in unchanged} | set(module.graph.find_nodes(op="get_attr"))
-    rest, refusals = partition(module, weights, wrap)
+    with compiling():
+        rest, refusals = partition(module, weights, wrap)
     message = f"einfuse does not support these operators, which run in PyTorch: {', '.join(refusals)}"
     return _boxed(_warning_once(rest.forward, message) if refusals else rest.forward)
 

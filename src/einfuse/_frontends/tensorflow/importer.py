@@ -39,7 +39,7 @@ def load(path: Path, shapes: Mapping[str, Sequence[int]], values: Mapping[str, A
     graph, importer = Graph(proto.node), _Importer(proto.library.function)
     inputs = declare_inputs(graph, proto.versions.producer, {**shapes, **{k: v.shape for k, v in values.items()}})
     given = {x.name: Constant(x.name, np.array(values[x.name])) if x.name in values else x for x in inputs}
-    scope, ends, outputs = _Scope(importer, graph, given), graph.unread(), {}
+    scope, ends, outputs = _Scope(importer, graph, given), graph.unread(), dict[str, Tensor]()
     try:
         for name in [name for name in ends if graph.nodes[name].op not in _NOT_RESULTS] or ends:
             results = enumerate(scope.results(name))

@@ -10,10 +10,11 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from einfuse._frontends.torch.importer import converter_for
 
 _BEYOND_CORE = """
-_native_batch_norm_legit_functional _batch_norm_with_update_functional _batch_norm_no_update native_batch_norm
+_native_batch_norm_legit _native_batch_norm_legit_functional
+_batch_norm_with_update_functional _batch_norm_no_update native_batch_norm
 _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
 upsample_nearest1d upsample_nearest2d upsample_nearest3d
-linalg_vector_norm dist addmv hardtanh_ narrow_copy permute_copy view_copy unbind_copy
+linalg_vector_norm dist addmv narrow_copy permute_copy view_copy unbind_copy
 """
 
 

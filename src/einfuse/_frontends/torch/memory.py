@@ -16,7 +16,10 @@ _ALL_MEMORY = ctypes.c_char * (1 << 46)
 
 @functools.cache
 def dtype_of(dtype: torch.dtype) -> DType:
-    return DType.of(str(dtype).removeprefix("torch."))
+    try:
+        return DType(name := str(dtype).removeprefix("torch."))
+    except ValueError:
+        raise UnsupportedError(f"a tensor is {name}") from None
 
 
 def check_plain(tensor: torch.Tensor) -> None:
@@ -51,7 +54,7 @@ def array_at(tensor: torch.Tensor, shape: Any, strides: Any = None) -> Array:
 
     `Tensor.numpy` would ask for write access, and leave the storage unable to grow.
     """
-    memory = _ALL_MEMORY.from_address(tensor.const_data_ptr())
+    memory: Any = _ALL_MEMORY.from_address(tensor.const_data_ptr())
     return np.ndarray(shape, dtype_of(tensor.dtype).numpy, memory, 0, strides)
 
 

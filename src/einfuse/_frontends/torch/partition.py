@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from einfuse._base.errors import Error, UnsupportedError
 from einfuse._frontends.torch.call import is_view
-from einfuse._frontends.torch.importer import Importer
+from einfuse._frontends.torch.importer import Importer, converter_for
 from einfuse._frontends.torch.memory import axis_order
 from einfuse._frontends.torch.piece import Piece
 from einfuse._frontends.torch.sizes import Sizes, evaluator, expression, integers_in
@@ -85,7 +85,8 @@ def _try_converting(graph: Graph, sources: dict[Any, Node]) -> tuple[set[Node], 
             continue
         try:
             if not is_part:
-                if any(s not in sources or sources[s] > node for s in _symbols([node, *node.all_input_nodes])):
+                symbols = _symbols([node, *node.all_input_nodes]) if converter_for(node.target) else []
+                if any(symbol not in sources or sources[symbol] > node for symbol in symbols):
                     raise UnsupportedError("a size depends on data")
                 if reads_memory and not is_view(node) and not all(map(_fills_memory, tensors)):
                     raise UnsupportedError("its result has gaps that as_strided may read")

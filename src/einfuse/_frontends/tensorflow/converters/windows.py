@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
-from einfuse._expr.index import Index, as_index
+from einfuse._expr.index import ZERO, Index, as_index
 from einfuse._frontends.tensorflow.node import Node, converts
 from einfuse._ops import convolution, pooling, resize, views
 from einfuse._ops.broadcast import cast
@@ -74,7 +74,7 @@ def _conv_transpose(g: Builder, node: Node) -> Tensor:
     (x, restore), sizes = channels_first(g, node, node.input(2)), node.indices(0)
     w = _filters(g, node.input(1), x.rank)
     _, channels, *extents = (
-        [sizes[axis] for axis in _order(node, x.rank)] if len(sizes) > 2 else [0, w.shape[1], *sizes]
+        [sizes[axis] for axis in _order(node, x.rank)] if len(sizes) > 2 else [ZERO, w.shape[1], *sizes]
     )
     windows = _windows(g, node, x, w.shape[2:], node.get("strides"), extents)
     for axis, (window, n, wanted) in enumerate(zip(windows, x.shape[2:], extents, strict=True)):

@@ -66,6 +66,12 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "silu": partial(scalars.swish, alpha=1),
 }
 
+_DIVISIONS: dict[str | None, Callable[..., Expr]] = {
+    None: div,
+    "trunc": arithmetic.truncated_divide,
+    "floor": arithmetic.floor_divide,
+}
+
 # Each takes its arguments in the type that they are promoted to.
 _TESTS: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in ("eq", "ne", "lt", "le")},
@@ -94,9 +100,7 @@ def _sum(c: Call, a: Value, b: Value, alpha: Value = 1) -> Tensor:
 
 @converts("div")
 def _divide(c: Call, a: Value, b: Value, rounding_mode: str | None = None) -> Tensor:
-    return c.map(
-        {None: div, "trunc": arithmetic.truncated_divide, "floor": arithmetic.floor_divide}[rounding_mode], a, b
-    )
+    return c.map(_DIVISIONS[rounding_mode], a, b)
 
 
 @converts("pow")
@@ -104,6 +108,12 @@ def _power(c: Call, base: Value, exponent: Value) -> Tensor:
     if isinstance(exponent, float) and abs(exponent) == 0.5:  # PyTorch takes a root, which differs at -0 and -inf
         return c.map(_FUNCTIONS["sqrt" if exponent > 0 else "rsqrt"], base)
     return c.map(scalars.power, base, exponent)
+
+
+@converts("round.decimals")
+def _round(c: Call, x: Tensor, decimals: int) -> Tensor:
+    there, back = (mul, div) if decimals >= 0 else (div, mul)
+    return c.map(lambda value, scale: back(_whole("round", there(value, scale)), scale), x, 10.0 ** abs(decimals))
 
 
 @converts("clamp")

@@ -6,11 +6,11 @@ from einfuse._base.dtypes import DType
 from einfuse._base.errors import UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.scalar import Expr
-from einfuse._frontends.torch.call import Call, Value, converts
+from einfuse._frontends.torch.call import Call, Int, Value, converts
 from einfuse._ops import arithmetic, indexing, subscripts, views
 from einfuse._ops.broadcast import cast, elementwise, expand
 from einfuse._ops.generators import full
-from einfuse._ops.scalars import add, div, sub
+from einfuse._ops.scalars import add, div, mul, sub
 from einfuse._ops.scans import cumulative
 from einfuse._ops.subscripts import from_front_only
 from einfuse._tensor.ir import Reducer, Shape, Tensor
@@ -93,3 +93,54 @@ def _masked_scatter(c: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     counts = cumulative(c.g, cast(c.g, mask, DType.INT64), 0, Reducer.SUM, exclusive=False, reverse=False)
     places = elementwise(c.g, "place", lambda count: build.apply("max", sub(count, 1), 0), counts)
     return elementwise(c.g, "assign", build.select, mask, indexing.gather(c.g, source, places, 0), x)
+
+
+@converts("bucketize searchsorted")
+def _search(
+    c: Call, a: Value, b: Value, out_int32: bool, right: bool, side: str | None = None, sorter: object = None
+) -> Tensor:
+    """Counts the boundaries that each value is past, in any order."""
+    dtype, test = c.promoted(0, 1), "lt" if right or side == "right" else "le"
+    values, edges = (c.tensor(x, dtype) for x in ((a, b) if c.name == "bucketize" else (b, a)))
+
+    def is_past(i: Shape, k: Shape) -> Expr:
+        return build.cast(build.apply("not", build.apply(test, values[i], edges[i[: edges.rank - 1] + k])), c.dtype)
+
+    return c.g.reduce("search", c.shape, edges.shape[-1:], Reducer.SUM, is_past)
+
+
+@converts("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    c: Call,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    has_end: bool,
+    padding: int,
+) -> list[Tensor]:
+    """The sum, mean or maximum of each bag's rows. Those that belong to none go to a spare bag after the last."""
+    g, (bags, width), wide = c.g, c.shape, c.dtype.accumulator
+    marks = subscripts.assign(
+        g, full(g, [indices.size + 1], c.scalar(0, DType.INT64)), {0: offsets}, c.tensor(1, DType.INT64), Reducer.SUM
+    )
+    starts = cumulative(g, marks, 0, Reducer.SUM, exclusive=False, reverse=False)
+    spare = build.index_value(bags)
+    owners = g.compute(
+        "bag", indices.shape, lambda i: build.select(build.apply("eq", indices[i], padding), spare, sub(starts[i], 1))
+    )
+
+    def combined(values: Tensor, columns: Int, reducer: Reducer) -> Tensor:
+        blank = full(g, [bags + 1, columns], reducer.identity(wide))
+        return views.narrow(g, subscripts.assign(g, blank, {0: owners}, c.tensor(values, wide), reducer), 0, 0, bags)
+
+    rows = _index_select(c, table, 0, indices)
+    rows = rows if weights is None else c.map(mul, rows, views.unsqueeze(g, weights, [1]))
+    totals, counts = (
+        combined(rows, width, Reducer.MAX if mode == 2 else Reducer.SUM),
+        combined(c.tensor(1), 1, Reducer.SUM),
+    )
+    return [c.map(lambda x, n: build.select(build.apply("eq", n, 0), 0, div(x, n) if mode == 1 else x), totals, counts)]
