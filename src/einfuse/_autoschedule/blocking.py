@@ -81,8 +81,6 @@ class Blocking:
         along = [min(size, extents[self.axis] - first) for first in range(0, extents[self.axis], size)]
         repeats = max(estimate(product(self.stage.shape[: self.axis]), 1), 1)
         return (along * min(repeats, _MOST_SIMULATED))[:_MOST_SIMULATED]
-            :_MOST_SIMULATED
-        ]
 
     def open_block(self, loops: Loops) -> Site | None:
         for axis in self.contraction.rows:
