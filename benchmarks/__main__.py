@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import fusion, matmul, models, scaling, startup, symbolic
+from benchmarks import frozen_graph, fusion, matmul, models, scaling, startup, symbolic, torch_compile
 from benchmarks.fusion_cases import CASES
 from benchmarks.report import Report, processor
 from einfuse._target.host import usable_cores
@@ -120,6 +120,26 @@ def scaling_command(
     paths = _paths(folder, names)
     with Report(threads, json) as report:
         scaling.run(report, paths, nodes or scaling.NODES, threads)
+
+
+@app.command("tensorflow")
+def tensorflow_command(
+    graph: Annotated[Path, typer.Argument(exists=True, help="NAME.pb, with NAME.onnx and NAME.npz beside it.")],
+    threads: Threads = CORES,
+    turns: Turns = TURNS,
+    json: Json = None,
+) -> None:
+    """Race a frozen TensorFlow graph against the same model as an ONNX file. Needs the extra `tensorflow`."""
+    with Report(threads, json) as report:
+        frozen_graph.run(report, graph, threads, turns)
+
+
+@app.command("torch")
+def torch_command(names: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None) -> None:
+    """Race torch.compile against Inductor, first calls included. Needs the extra `models` and a C++ compiler."""
+    names = _known(names or list(torch_compile.MODELS), torch_compile.MODELS)
+    with Report(threads, json) as report:
+        torch_compile.run(report, names, threads, turns)
 
 
 if __name__ == "__main__":
