@@ -6,11 +6,12 @@ from math import prod
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._autoschedule.script import Loops, Script, address_of, even_size, extents_of, parts, stride_of
 from einfuse._autoschedule.tiles import Tile, tile_for
-from einfuse._expr.index import ceil_div, maximum, minimum
+from einfuse._expr.index import ZERO, ceil_div, maximum, minimum
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.patterns import has_conditions, reduced_reads
 
-_ELEMENTS_A_TASK = 1024
+_ELEMENTS_A_TASK = 4096
+_WIDEST_TILE = 64
 _STRIP_BYTES = 8192  # of totals carried in the first-level cache
 _ROWS_A_PASS = 8
 
@@ -43,16 +44,16 @@ def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
             if axis != tile.vector:
                 loops.take(axis, Kind.SERIAL if stage.axes[axis] in store.serial else Kind.PARALLEL)
         tile = Tile(tile.vector, tile.width)
-    open_tiles(loops, tile, Kind.PARALLEL)
     reductions = [other for other in names if script.stage(other).reducer is not None]
     along_outputs = tile.vector is not None and tile.vector < stage.rank
+    if along_outputs and not reductions and not (store and store.serial):
+        assert tile.vector is not None
+        _cut_long_rows(loops, tile.vector, tile.row is not None)
+    open_tiles(loops, tile, Kind.PARALLEL)
     if along_outputs and reductions and _walks_far_apart(script, reductions[0], tile, extents):
         return _strips(loops, tile, names, extents)
-    if along_outputs and not (store and store.serial):
-        assert tile.vector is not None
-        length = tile.width if reductions else _ELEMENTS_A_TASK
-        if reductions or stage.shape[tile.vector].hi > 2 * length or loops.site is None or tile.row is not None:
-            loops.cut(tile.vector, length, Kind.PARALLEL)
+    if reductions:
+        cut_vector(loops, tile, Kind.PARALLEL)
     outer = loops.site
     if mates and (outer is None or any(has_conditions(script.stage(other).body) for other in names)):
         # Conditions are settled by cutting loops, which cannot be done to a loop that hosts other stages.
@@ -65,6 +66,17 @@ def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
     cut_vector(loops, tile)
     fill_tile(loops, tile, mates, stage.rank)
     return outer
+
+
+def _cut_long_rows(loops: Loops, axis: int, transposes: bool) -> None:
+    """Into equal pieces, outside the other loops: what depends on the piece alone is then worked out once."""
+    stage = loops.script.stage(loops.stage)
+    extent, most = stage.shape[axis], _ELEMENTS_A_TASK // (16 if transposes else 1)
+    if stage.rank == 1:
+        loops.cut(axis, most // 4, Kind.PARALLEL)
+    elif extent.hi > most:
+        pieces = maximum(ceil_div(extent, most), 1)
+        loops.cut(axis, maximum(ceil_div(extent, pieces * _WIDEST_TILE), 1) * _WIDEST_TILE, Kind.PARALLEL)
 
 
 def _walks_far_apart(script: Script, name: str, tile: Tile, extents: Sequence[int]) -> bool:
@@ -101,7 +113,7 @@ def _strips(loops: Loops, tile: Tile, names: Sequence[str], extents: Sequence[in
         for axis in reduce_axes[:-1]:
             own.take(axis)
         if reduce_axes:
-            own.cut(reduce_axes[-1], _ROWS_A_PASS)
+            own.cut(reduce_axes[-1], maximum((ZERO + _WIDEST_TILE * 4) // maximum(columns, 1), 1) * _ROWS_A_PASS)
         cut_vector(own, narrow)
         fill_tile(own, narrow)
     return site

@@ -14,7 +14,7 @@ from einfuse._codegen import halves
 from einfuse._codegen.memory import Access, Memory, offset_pointer
 from einfuse._codegen.operators import emit_operator
 from einfuse._codegen.text import Text, Value, constant, constant_vector, element_type, type_name
-from einfuse._expr.build import TRUE
+from einfuse._expr.build import TRUE, apply, cast
 from einfuse._expr.index import ONE, Atom, Binary, FloorDiv, Index, Max, Min, Monomial, Var
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Source, postorder
 from einfuse._loops import ir
@@ -73,11 +73,18 @@ def _fusable_product(node: Op) -> Op | None:
     return None
 
 
+def _by_way_of_int32(value: Expr) -> Expr:
+    """A float32 as an int64, where only the conversion to 32 bits is a vector instruction."""
+    wide = Op("cast", (Op("cast", (value,), DType.FLOAT64),), DType.INT64)
+    return ir.Rarely(apply("le", 2.0**31, apply("abs", value)), wide, cast(cast(value, DType.INT32), DType.INT64))
+
+
 class _Emitter:
     def __init__(self, function: ir.Function, target: Target) -> None:
         self.text = Text()
         self.memory = Memory(self.text, target.has_cheap_masks)
         self.converts_halves = not target.is_x86 or "f16c" in target.features
+        self.lacks_wide_casts = target.is_x86 and "avx512dq" not in target.features
         self.vars: dict[Var, Value] = {ir.FIRST_TASK: Value("%first", "i64"), ir.END_TASK: Value("%end", "i64")}
         self.bases: dict[ir.Buffer, Value] = {}
         self.mutable = _written(function.body)
@@ -163,6 +170,8 @@ class _Emitter:
         match node:
             case Op(name="cast") if not self.converts_halves and DType.FLOAT16 in (node.dtype, node.args[0].dtype):
                 return halves.cast(text, args[0], node.args[0].dtype, node.dtype)
+            case Op(name="cast", dtype=DType.INT64) if self.lacks_wide_casts and args[0].type.endswith("x float>"):
+                return self.expr(_by_way_of_int32(node.args[0]))
             case Op():
                 return text.intrinsic("fmuladd", *args) if _fusable_product(node) else emit_operator(text, node, args)
             case ir.Load():
@@ -228,6 +237,9 @@ class _Emitter:
             levels[term.level].append(term)
         for level in sorted(levels):
             pointer = offset_pointer(self.text, pointer, element, self._sum(levels[level]))
+            if pointer.level < self.text.level:
+                # Were LLVM to see through it, it would move the arithmetic back into the loop.
+                pointer = self.text.pure(f"freeze {pointer}", "ptr", pointer.width, pointer)
         return offset_pointer(self.text, pointer, element, address.offset)
 
     def _base(self, buffer: ir.Buffer) -> Value:

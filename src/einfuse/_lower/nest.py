@@ -18,7 +18,7 @@ from einfuse._expr.scalar import Expr
 from einfuse._loops.ir import END_TASK, FIRST_TASK, Buffer, Fetch, Lane, Load, Space, Statement, Write
 from einfuse._lower import partition
 from einfuse._lower.allocation import Allocation
-from einfuse._lower.ordering import by_last_load, interleaved
+from einfuse._lower.ordering import by_last_load, interleaved, with_shorter_chains
 from einfuse._lower.storage import Storage, power_of_two_above
 from einfuse._lower.tiles import Window, guarded, tile_loop
 from einfuse._lower.values import Point, Row, Values
@@ -166,10 +166,13 @@ class NestLowering:
         holds_totals = frame.in_registers and not block.reduces(loop)
         if loop.kind is Kind.UNROLL and (span.extent.value is not None or holds_totals):
             lines = [line for at in self._unrolled(frame, loop, rest) for line in enter(at)]
-            if holds_totals and rest and block.reduces(rest[0]):
-                return by_last_load(lines)
-            alone = block.position(loop.name) > self._deepest_site[block.name]
-            return interleaved(frame.body, lines) if alone and not block.stage.reducer else lines
+            if block.position(loop.name) <= self._deepest_site[block.name]:
+                return lines
+            if block.stage.reducer is None:
+                return interleaved(frame.body, lines)
+            if frame.in_registers and block.reduces(loop) and not frame.register:
+                return with_shorter_chains(lines, block.stage.reducer)
+            return by_last_load(lines) if holds_totals and rest and block.reduces(rest[0]) else lines
         window, inner_tasks = None, ONE
         if loop.kind is Kind.PARALLEL:
             later = block.loops[block.position(loop.name) + 1 :]

@@ -1,7 +1,11 @@
 """Orders straight-line code for the processor: to hide latency, and to keep few values in registers."""
 
-from einfuse._expr.scalar import Expr, postorder
+from collections import defaultdict
+from functools import reduce
+
+from einfuse._expr.scalar import Expr, Op, postorder
 from einfuse._loops.ir import Load, Space, Statement, Together, Write
+from einfuse._tensor.ir import Reducer
 from einfuse._tensor.patterns import is_long_chain
 
 _MOST_TOGETHER = 4
@@ -25,6 +29,20 @@ def by_last_load(lines: list[Statement]) -> list[Statement]:
     writes = _writes(lines)
     only_totals = all(write.place.buffer.space is Space.STACK and not write.place.buffer.spare for write in writes)
     return [*sorted(writes, key=ready)] if writes and only_totals else lines
+
+
+def with_shorter_chains(lines: list[Statement], reducer: Reducer) -> list[Statement]:
+    """With few totals, each step would wait for the last: `t += a; t += b` becomes `t += a + b`."""
+    terms: dict[Load, list[Expr]] = defaultdict(list)
+    for write in _writes(lines):
+        match write.value:
+            case Op(name=reducer.value, args=(write.place, term)):
+                terms[write.place].append(term)
+            case _:
+                return lines
+    if not 0 < len(terms) <= _MOST_TOGETHER or any(isinstance(line, Together) for line in lines):
+        return lines
+    return [Write(total, reducer.combine(total, reduce(reducer.combine, found))) for total, found in terms.items()]
 
 
 def _writes(lines: list[Statement]) -> list[Write]:

@@ -11,6 +11,7 @@ from einfuse._lower.storage import power_of_two_above
 from einfuse._tensor.ir import Reducer
 
 LARGEST_SHUFFLED_STRIDE = 4
+_QUAD = 4
 
 
 def run_of(buffer: Buffer, first: Index, count: int, width: int) -> Expr:
@@ -31,6 +32,10 @@ def strided(buffer: Buffer, first: Index, stride: int, lane: Lane) -> Expr:
 @remembered
 def transposed(buffer: Buffer, first: Index, stride: Index, lane: Lane, last: Index, count: int) -> list[Expr]:
     """For each `j < count`, the vector of `buffer[first + min(lane, last) * stride + j]`, from one load a lane."""
+    if buffer.dtype.bytes == _QUAD and count >= _QUAD <= lane.width:
+        starts = [first + stride * minimum(row, last) for row in range(lane.width)]
+        quads = [_transposed_quad(buffer, starts, column, count, lane) for column in range(0, count, _QUAD)]
+        return [vector for quad in quads for vector in quad][:count]
     width = power_of_two_above(count)
     rows = [run_of(buffer, first + stride * minimum(row, last), count, width) for row in range(lane.width)]
     length = width
@@ -47,6 +52,23 @@ def transposed(buffer: Buffer, first: Index, stride: Index, lane: Lane, last: In
         else:
             columns = [_pairwise(rows, range(odd, 2 * length, 2), lane) for odd in (0, 1) for rows in columns]
     return [rows[0] for rows in columns[:count]]
+
+
+def _transposed_quad(buffer: Buffer, starts: Sequence[Index], column: int, count: int, lane: Lane) -> list[Expr]:
+    """Four columns. The loads put each row in its 128-bit part, so that no shuffle has to cross between parts."""
+    rows = []
+    for row in range(_QUAD):
+        parts = [run_of(buffer, start + column, min(count - column, _QUAD), _QUAD) for start in starts[row::_QUAD]]
+        while len(parts) > 1:
+            parts = _pairwise(parts, range(2 * lane.width // len(parts)), lane)
+        rows += parts
+
+    def in_each_part(a: Expr, b: Expr, picks: tuple[int, ...]) -> Expr:
+        places = [pick % _QUAD + lane.width * (pick >= _QUAD) for pick in picks]
+        return Shuffle(a, b, tuple(part + place for part in range(0, lane.width, _QUAD) for place in places), lane)
+
+    pairs = [[in_each_part(rows[n], rows[n + 1], picks) for n in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [in_each_part(a, b, picks) for a, b in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def _pairwise(vectors: Sequence[Expr], picks: range, lane: Lane) -> list[Expr]:
