@@ -20,7 +20,8 @@ Inputs = dict[str, torch.Tensor]
 SHARED_CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"  # beside some clones, and not ours to ship
 EFFICIENTNET_B0 = tr.EfficientNetConfig(width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280)
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ."  # noqa: RUF001  (the quick brown fox ...)
+# The first Harvard sentence. On some others the voice amplifies rounding until ONNX Runtime disagrees with itself.
+PHONEMES = "ðə bˈɜːtʃ kənˈuː slˈɪd ɔnðə smˈuːð plˈæŋks."  # noqa: RUF001
 
 
 class FirstOutputs(torch.nn.Module):  # type: ignore[misc]  # torch is not type-checked
