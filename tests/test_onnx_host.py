@@ -89,7 +89,7 @@ def test_a_count_that_must_equal_another_size_is_checked():
     text = "(float[n] x, bool[n] keep, float[m,2] w) => (float[2] y) { kept = Compress(x, keep) y = MatMul(kept, w) }"
     module = check(onnx_model(text), (floats(3), [1, 0, 1], floats(2, 2)))
     for rows in (1, 3, 500):
-        with pytest.raises(einfuse.Error, match="cannot multiply|cannot be chosen"):
+        with pytest.raises(einfuse.Error, match=r"cannot multiply|cannot be chosen"):
             module(floats(3), [True, False, True], floats(rows, 2))
 
 

@@ -5,13 +5,18 @@ from dataclasses import replace
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._expr import build
 from einfuse._expr.index import Index, Size
+from einfuse._ops.assembly import concat
 from einfuse._ops.builder import Builder
+from einfuse._ops.generators import full
+from einfuse._ops.views import unsqueeze
 from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, sizes_used
 from einfuse._tensor.ir import Input, Measure, Program, Tensor, ancestors
 
 Extents = list[Index | None]  # None for one that only the run can tell
 Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
+_MOST_UNROLLED = 2  # trips, which then need no host
 
 
 class RanksDiffer(UnsupportedError):
@@ -92,6 +97,8 @@ def loop(g: Builder, trips: Index, initial: Sequence[Tensor], step: Step, is_con
     If `is_conditional`, the first state is a bool that ends the loop when it is false. A state may change its extents,
     but a loop whose states keep them, and whose body measures nothing, runs without returning to Python.
     """
+    if trips.value in range(1, _MOST_UNROLLED + 1) and not is_conditional:
+        return _unrolled(g, trips.hi, initial, step)
     shapes: list[Extents] = [list(g.resolve(state.shape)) for state in initial]
 
     def parameter(place: int) -> Input:
@@ -113,6 +120,16 @@ def loop(g: Builder, trips: Index, initial: Sequence[Tensor], step: Step, is_con
     count = None if is_conditional else trips
     shapes += [[count, *_outer_extents(body, place)] for place in range(len(initial), len(body.outputs))]
     return _outcomes(g, Loop("loop", trips, [*initial, *captured], body, len(initial), is_conditional), shapes)
+
+
+def _unrolled(g: Builder, trips: int, states: Sequence[Tensor], step: Step) -> list[Tensor]:
+    rows = []
+    for trip in range(trips):
+        results = step(full(g, [], build.index_value(trip)), states)
+        _check_states(states, results)
+        states = results[: len(states)]
+        rows.append([unsqueeze(g, x, [0]) for x in results[len(states) :]])
+    return [*states, *(concat(g, pieces, 0) for pieces in zip(*rows, strict=True))]
 
 
 def _check_states(before: Sequence[Tensor], after: Sequence[Tensor]) -> None:

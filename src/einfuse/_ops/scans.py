@@ -1,7 +1,7 @@
 """Running sums and products, as reductions over blocks. The work is linear, where one triangle would be quadratic."""
 
 from einfuse._expr import build
-from einfuse._expr.index import ONE, ZERO
+from einfuse._expr.index import ONE, ZERO, ceil_div
 from einfuse._expr.scalar import Expr
 from einfuse._ops.assembly import pad
 from einfuse._ops.broadcast import cast, widen
@@ -25,23 +25,30 @@ def cumulative(g: Builder, x: Tensor, axis: int, reducer: Reducer, exclusive: bo
     return cast(g, narrow(g, y, axis, n - 1, n, -1) if reverse else y, x.dtype)
 
 
-def _inclusive(g: Builder, x: Tensor, axis: int, reducer: Reducer, levels: int) -> Tensor:
-    n = x.shape[axis]
-    is_last = n.hi <= 2 * _BLOCK or not levels
-
+def _triangle(g: Builder, x: Tensor, axis: int, reducer: Reducer) -> Tensor:
     def earlier(i: Shape, k: Shape) -> Expr:
-        place = k[0] if is_last else i[axis] // _BLOCK * _BLOCK + k[0]
-        return build.when(build.nonneg(i[axis] - place), x[replaced(i, axis, place)], reducer.identity(x.dtype))
+        return build.select(build.nonneg(i[axis] - k[0]), x[replaced(i, axis, *k)], reducer.identity(x.dtype))
 
-    local = g.reduce("scan", x.shape, [n if is_last else _BLOCK], reducer, earlier)
-    if is_last:
-        return local
-    shape = replaced(x.shape, axis, n // _BLOCK)
-    blocks = g.reduce("blocks", shape, [_BLOCK], reducer, lambda i, k: x[replaced(i, axis, i[axis] * _BLOCK + k[0])])
-    carried = _inclusive(g, blocks, axis, reducer, levels - 1)
+    return g.reduce("scan", x.shape, [x.shape[axis]], reducer, earlier)
+
+
+def _inclusive(g: Builder, x: Tensor, axis: int, reducer: Reducer, levels: int) -> Tensor:
+    n, identity = x.shape[axis], reducer.identity(x.dtype)
+    if n.hi <= 2 * _BLOCK or not levels:
+        return _triangle(g, x, axis, reducer)
+
+    def blocked(i: Shape) -> Expr:
+        place = i[axis] * _BLOCK + i[axis + 1]
+        return build.when(build.less(place, n), x[(*i[:axis], place, *i[axis + 2 :])], identity)
+
+    shape = replaced(x.shape, axis, ceil_div(n, _BLOCK), _BLOCK)
+    local = _triangle(g, g.compute("blocks", shape, blocked), axis + 1, reducer)
+    totals = g.compute("totals", replaced(shape, axis + 1), lambda i: local[replaced(i, axis, i[axis], _BLOCK - 1)])
+    carried = _inclusive(g, totals, axis, reducer, levels - 1)
 
     def with_carry(i: Shape) -> Expr:
-        carry = carried[replaced(i, axis, i[axis] // _BLOCK - 1)]
-        return build.when(build.less(i[axis], _BLOCK), local[i], reducer.combine(carry, local[i]))
+        carry = carried[(*i[:axis], i[axis] - 1, *i[axis + 2 :])]
+        return reducer.combine(build.when(build.less(0, i[axis]), carry, identity), local[i])
 
-    return g.compute("carry", x.shape, with_carry)
+    whole = g.compute("carry", shape, with_carry)
+    return g.compute("scan", x.shape, lambda i: whole[replaced(i, axis, i[axis] // _BLOCK, i[axis] % _BLOCK)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
@@ -17,7 +18,7 @@ from einfuse._runtime.executable import Executable, Timings
 from einfuse._runtime.memory import Recycler
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.repeat import Move
-from einfuse._runtime.sizing import Shape, Sized, bind_sizes, checked_sizes
+from einfuse._runtime.sizing import Shape, Sized, checked_sizes
 from einfuse._runtime.steps import Block, Check, Draw, HostPlan, If, Launch, ReadSize, Repeat
 
 _FIRST_CAPACITY = 64  # of the stacks of a loop that may end early
@@ -33,10 +34,11 @@ class Hosted:
         self.result_names = [result.name for result in plan.results]
         self.parts = [Executable(part, weights[start:]) for part, start in zip(plan.plans, plan.starts, strict=True)]
         self.draws: dict[int, Iterator[int]] = defaultdict(itertools.count)
+        self.bound = functools.lru_cache(functools.partial(checked_sizes, plan.feeds, plan.guards))
 
     def sized(self, shapes: Sequence[Shape]) -> Sized:
         """Checks the shapes. The arena is that of the plans whose sizes they settle, and nothing else is known yet."""
-        sizes, arena = checked_sizes(self.plan.feeds, self.plan.guards, shapes), 0
+        sizes, arena = self.bound(tuple(shapes)), 0
         for part in self.parts:
             if sizes.keys() >= set(part.plan.sizes):
                 own = [tuple(extent.evaluate(sizes.__getitem__) for extent in feed.shape) for feed in part.plan.feeds]
@@ -65,7 +67,7 @@ def _mixed(seed: int, count: int) -> int:
 class _Run:
     def __init__(self, hosted: Hosted, feeds: list[Array]) -> None:
         self.hosted, self.arrays = hosted, dict(enumerate(feeds))
-        self.sizes: dict[Var, int] = bind_sizes(hosted.plan.feeds, [feed.shape for feed in feeds])
+        self.sizes: dict[Var, int] = hosted.bound(tuple([feed.shape for feed in feeds])).copy()
 
     def value(self, index: Index) -> int:
         return index.evaluate(self.sizes.__getitem__)
@@ -131,7 +133,7 @@ class _Run:
 
     def _repeat_natively(self, step: Repeat, launch: Launch, trips: int, states: list[Array]) -> list[Array]:
         """Each state has two buffers, which take turns to be read and written. Slices go straight to their stacks."""
-        counter, pairs = np.zeros((), np.int64), [np.stack([state, state]) for state in states]
+        counter, pairs = np.zeros((), np.int64), [np.array([state, state]) for state in states]
         self.arrays.update(zip((step.counter, *step.states), (counter, *states), strict=True))
         feeds, reads = self.feeds(launch), [Move(pair.ctypes.data, pair.nbytes // 2, 1) for pair in pairs]
         moving = dict(zip(step.states, reads, strict=True))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from einfuse._base.errors import InputError
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.guard import Guard
-from einfuse._expr.index import LARGEST_SIZE, Size, Var
+from einfuse._expr.index import LARGEST_SIZE, Atom, Binary, Index, Size, Var
 from einfuse._runtime import arena
 from einfuse._runtime.plan import Plan, Port
 from einfuse._runtime.sharing import Chunk, Work, share
@@ -27,19 +27,36 @@ class Sized:
     phases: list[list[list[Chunk]]]
 
 
+class _Values(dict[Index | Atom, int]):
+    """Evaluates each index and atom once. Every new shape pays for this, and kernels share most of theirs."""
+
+    def __missing__(self, key: Index | Atom) -> int:
+        if isinstance(key, Index):
+            value = key.offset
+            for monomial, term in key.terms:
+                for atom in monomial:
+                    term *= self[atom]
+                value += term
+        else:
+            assert isinstance(key, Binary)
+            value = key.compute(self[key.a], self[key.b])
+        self[key] = value
+        return value
+
+
 def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int) -> Sized:
     sizes = checked_sizes(plan.feeds, plan.guards, shapes)
-    value_of = sizes.__getitem__
-    temporary_bytes = [max(temporary.bytes.evaluate(value_of), 0) for temporary in plan.temporaries]
+    values = _Values(sizes.items())
+    temporary_bytes = [max(values[temporary.bytes], 0) for temporary in plan.temporaries]
     offsets, arena_bytes = arena.pack(plan.temporaries, temporary_bytes)
     if arena_bytes > LARGEST_SIZE:
         raise InputError(f"these sizes need {arena_bytes:,} bytes of workspace, which no machine has")
     works, scratch = [], 0
     for number, call in enumerate(plan.calls):
-        if (tasks := call.tasks.evaluate(value_of)) > 0:
-            works.append(Work(number, call.phase, tasks, call.cycles.evaluate(value_of)))
-            scratch = max(scratch, call.scratch_bytes.evaluate(value_of))
-    results = [tuple(extent.evaluate(value_of) for extent in result.shape) for result in plan.results]
+        if (tasks := values[call.tasks]) > 0:
+            works.append(Work(number, call.phase, tasks, values[call.cycles]))
+            scratch = max(scratch, values[call.scratch_bytes])
+    results = [tuple(values[extent] for extent in result.shape) for result in plan.results]
     # The extra line keeps threads' scratch areas out of each other's way.
     return Sized(sizes, results, offsets, arena_bytes, scratch + 2 * ALIGNMENT, works, share(works, threads))
 
