@@ -54,8 +54,9 @@ def test_slices_with_bounds_from_data():
 
 def test_shapes_from_data():
     model = onnx_model(
-        """(float[n,6] x, int64[2] shape, int64[4] pads, int64 end, int64 step) => (float[?,?] r, float[?,?] p, int64[?] c)
-        <int64 one = {1}> { r = Reshape(x, shape) p = Pad(x, pads) c = Range(one, end, step) }"""
+        """(float[n,6] x, int64[2] shape, int64[4] pads, int64 end, int64 step)
+        => (float[?,?] r, float[?,?] p, int64[?] c) <int64 one = {1}> {
+            r = Reshape(x, shape) p = Pad(x, pads) c = Range(one, end, step) }"""
     )
     x = floats(4, 6)
     module = check(
@@ -108,7 +109,8 @@ def test_only_the_branch_that_is_taken_runs_or_is_checked():
 def test_branches_of_different_ranks():
     text = """(float[n,k] x) => (float[] y) <int64 one = {1}, int64[1] axes = {1}> {
         shape = Shape(x) extent = Gather(shape, one) c = Equal(extent, one)
-        y = If<then_branch = a () => (float[] p) { p = Squeeze(x, axes) }, else_branch = b () => (float[] q) { q = Neg(x) }>(c) }"""
+        y = If<then_branch = a () => (float[] p) { p = Squeeze(x, axes) },
+               else_branch = b () => (float[] q) { q = Neg(x) }>(c) }"""
     module = einfuse.compile(onnx_model(text))
     assert module(np.ones((2, 3), np.float32)).tolist() == [[-1] * 3] * 2
     with pytest.raises(einfuse.Error, match="pin the shapes"):
@@ -117,7 +119,8 @@ def test_branches_of_different_ranks():
 
 
 HALVING = """(int64 most, bool go, float[n] x, float floor) => (float[n] last, float[?,n] all, int64[?] trips) {
-    last, all, trips = Loop<body = b (int64 i, bool c, float[n] v) => (bool more, float[n] next, float[n] seen, int64 trip)
+    last, all, trips = Loop<body = b (int64 i, bool c, float[n] v)
+        => (bool more, float[n] next, float[n] seen, int64 trip)
         <float factor = {0.99}> { next = Mul(v, factor) top = ReduceMax<keepdims=0>(next) more = Less(floor, top)
         seen = Neg(v) trip = Identity(i) }>(most, go, x) }"""
 
@@ -146,7 +149,8 @@ def test_nested_loops_whose_states_grow():
         grown, sums = Loop<body = outer (int64 i, bool c, float[?] v) => (bool d, float[?] w, float s) {
             d = Identity(c) parity = Mod(i, two) is_even = Equal(parity, zero)
             piece = If<then_branch = a () => (float[?] p) { p = Neg(x) }, else_branch = b () => (float[?] q) {
-                q = Loop<body = inner (int64 j, bool e, float[?] u) => (bool f, float[?] t) { f = Identity(e) t = Add(u, v) }>(i, "", v)
+                q = Loop<body = inner (int64 j, bool e, float[?] u) => (bool f, float[?] t) {
+                    f = Identity(e) t = Add(u, v) }>(i, "", v)
             }>(is_even)
             w = Concat<axis=0>(v, piece) s = ReduceSum<keepdims=0>(w) }>(most, "", x) }"""
     )
@@ -167,7 +171,8 @@ def test_scan_in_either_direction_along_any_axis():
         last, all, ks = Scan<num_scan_inputs=2, scan_input_axes=[1, 0], scan_input_directions=[1, 0],
             scan_output_axes=[-1, 0], scan_output_directions=[0, 1],
             body = f (float[b,5] s, float[b,5] row, int32 n) => (float[b,5] next, float[b,5] seen, int32 m) {
-                mixed = MatMul(s, w) sum = Add(mixed, row) next = Tanh(sum) seen = Identity(next) m = Neg(n) }>(h, x, k) }""",
+                mixed = MatMul(s, w) sum = Add(mixed, row) next = Tanh(sum)
+                seen = Identity(next) m = Neg(n) }>(h, x, k) }""",
         w=floats(5, 5),
     )
     check(model, (floats(2, 5), floats(2, 7, 5), range(7)), (floats(1, 5), floats(1, 1, 5), [4]))
@@ -181,7 +186,8 @@ def test_scan_in_either_direction_along_any_axis():
         (
             "LSTM",
             "reverse",
-            ', input_forget=1, activations=["HardSigmoid", "Softsign", "LeakyRelu"], activation_alpha=[0.3, 0.1], activation_beta=[0.4]',
+            ', input_forget=1, activations=["HardSigmoid", "Softsign", "LeakyRelu"],'
+            " activation_alpha=[0.3, 0.1], activation_beta=[0.4]",
             True,
         ),
         ("GRU", "bidirectional", ", linear_before_reset=1", False),

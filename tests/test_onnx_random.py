@@ -55,14 +55,15 @@ def test_bernoulli_and_multinomial():
 
 def test_numbers_are_new_for_each_node_trip_and_run_unless_seeded_alike():
     model = onnx_model(
-        """() => (float[] a, float[] b, float[] seeded, float[] trips) <int64 two = {2}> {
+        """() => (float[] a, float[] b, float[] seeded, float[] trips) <int64 three = {3}> {
         a = RandomNormal<shape=[4]>() b = RandomNormal<shape=[4]>() seeded = RandomNormal<shape=[4], seed=5.0>()
-        trips = Loop<body = f (int64 i, bool c) => (bool d, float[4] r) { d = Identity(c) r = RandomNormal<shape=[4]>() }>(two, "") }"""
+        trips = Loop<body = f (int64 i, bool c) => (bool d, float[4] r) {
+            d = Identity(c) r = RandomNormal<shape=[4]>() }>(three, "") }"""
     )
     first, second = einfuse.compile(model), einfuse.compile(model, threads=1)
     runs = [np.vstack(module()) for module in (first, first, second, second)]
     np.testing.assert_array_equal([runs[0][2], runs[1][2]], [runs[2][2], runs[3][2]])
-    assert len(np.unique(np.vstack(runs), axis=0)) == 4 * 5 - 2
+    assert len(np.unique(np.vstack(runs), axis=0)) == 4 * 6 - 2
     random.seed(1)
     a = first()[0]
     random.seed(1)
