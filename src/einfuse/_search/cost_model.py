@@ -18,7 +18,7 @@ _PARAMETERS = {
     "objective": "lambdarank",
     "label_gain": list(range(_WORST_GRADE + 1)),
     "lambdarank_truncation_level": _LARGEST_GROUP,
-    "learning_rate": 0.1,
+    "learning_rate": 0.2,
     "num_leaves": 15,
     "min_data_in_leaf": 4,
     "min_data_in_bin": 1,
@@ -39,6 +39,10 @@ class CostModel:
         self._samples: list[tuple[str, Sequence[float], float]] = []
         self._trees: Any = None
         self._fitted = 0
+
+    @property
+    def is_trained(self) -> bool:
+        return self._trees is not None
 
     def add(self, kernel: str, features: Sequence[float], ratio: float) -> None:
         """`ratio` is a schedule's time over that of the kernel's default; a failure's is infinite."""

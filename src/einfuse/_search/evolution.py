@@ -10,16 +10,17 @@ from einfuse._base.errors import ScheduleError
 from einfuse._schedule.steps import Step
 from einfuse._search.candidates import Candidate, Space
 from einfuse._search.cost_model import CostModel
+from einfuse._search.features import CODE_SIZE, outline
 from einfuse._search.mutations import mutate
 from einfuse._search.sketches import draw_sketch
 from einfuse._search.task import Task
 
 _PARENTS = 6
 _GENERATIONS = 2
-_DRAWS_A_TRIAL = 3  # in each generation
+_DRAWS_A_TRIAL = 4  # in each generation
 _SHARE_BY_CHANCE = 0.1
 _MOST_CODE = 11.3  # the logarithm of the instructions beyond which a build takes seconds
-_CODE_FEATURE = 6
+_SHARE_OF_LOOKALIKES = 0.15
 
 
 class Evolution:
@@ -31,11 +32,12 @@ class Evolution:
         self.measured: list[tuple[float, Candidate]] = []
         self._tried: set[object] = set()
         self._avoided: set[tuple[float, ...]] = set()
+        self._outlines: set[tuple[int, ...]] = set()
         self._seeds: list[Candidate] = []
         self._most_code = _MOST_CODE
         if analytic:
             default = self.space.candidate(default_schedules(task.kernel, task.target, task.threads)[0].steps)
-            self._most_code = max(_MOST_CODE, default.features[_CODE_FEATURE] + 0.7)
+            self._most_code = max(_MOST_CODE, default.features[CODE_SIZE] + 0.7)
             self.observe(default, 1)
 
     def seed(self, steps: Sequence[Step]) -> None:
@@ -48,6 +50,7 @@ class Evolution:
 
     def observe(self, candidate: Candidate, ratio: float, learn: bool = True) -> None:
         self._tried.add(candidate.identity)
+        self._outlines.add(outline(candidate.features))
         self.measured = sorted([*self.measured, (ratio, candidate)], key=lambda pair: pair[0])[: 2 * _PARENTS]
         if learn:
             self.model.add(self.task.key, candidate.features, ratio)
@@ -105,7 +108,7 @@ class Evolution:
                 if (steps := make()) is not None:
                     made.append(self.space.candidate(steps))
         new = [x for x in made if x.identity not in self._tried and tuple(x.features) not in self._avoided]
-        return [x for x in new if x.features[_CODE_FEATURE] <= self._most_code]
+        return [x for x in new if x.features[CODE_SIZE] <= self._most_code]
 
     def _ranked(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         distinct = list({candidate.identity: candidate for candidate in candidates}.values())
@@ -116,10 +119,20 @@ class Evolution:
         ]
 
     def _best(self, candidates: Sequence[Candidate], count: int, taken: Sequence[Candidate]) -> list[Candidate]:
-        """A few are drawn from the better half by chance, so that the model meets what it is wrong about."""
+        """The model favours what is like the fastest so far, which teaches nothing; most of those go last.
+
+        A few are drawn from the better half by chance, so that it meets what it is wrong about.
+        """
         known = {candidate.identity for candidate in taken}
-        ranked = self._ranked([candidate for candidate in candidates if candidate.identity not in known])
-        return [
-            ranked.pop(self.rng.randrange(1 + len(ranked) // 2) if self.rng.random() < _SHARE_BY_CHANCE else 0)
-            for _ in range(min(count, len(ranked)))
+        outlines = self._outlines | {outline(candidate.features) for candidate in taken}
+        novel, alike = list[Candidate](), list[Candidate]()
+        for candidate in self._ranked([candidate for candidate in candidates if candidate.identity not in known]):
+            is_new = outline(candidate.features) not in outlines or self.rng.random() < _SHARE_OF_LOOKALIKES
+            (novel if is_new else alike).append(candidate)
+            outlines.add(outline(candidate.features))
+        chance = _SHARE_BY_CHANCE if self.model.is_trained else 4 * _SHARE_BY_CHANCE
+        picks = [
+            novel.pop(self.rng.randrange(1 + len(novel) // 2) if self.rng.random() < chance else 0)
+            for _ in range(min(count, len(novel)))
         ]
+        return (picks + alike)[:count]

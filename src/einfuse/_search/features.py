@@ -16,13 +16,21 @@ from einfuse._tensor.ir import Stage, indices_of, tensor_of
 from einfuse._tensor.patterns import has_conditions, instructions
 
 VERSION = 1  # stored with the features in records; raise it when their meaning changes
-_BLOCKS_DESCRIBED, _FEATURES_A_BLOCK = 2, 26
-COUNT = 7 + _BLOCKS_DESCRIBED * _FEATURES_A_BLOCK
+_BLOCKS_DESCRIBED, _FEATURES_A_BLOCK = 2, 28
+_OVERALL = 7
+CODE_SIZE = _OVERALL - 1
+COUNT = _OVERALL + _BLOCKS_DESCRIBED * _FEATURES_A_BLOCK
 _LINE = 64
 _SCATTERED = 1 << 20
 _CYCLES_A_LAUNCH = 1500
 
 Box = list[int]  # a length for each axis of a stage
+
+
+def outline(features: list[float]) -> tuple[int, ...]:
+    """The same for schedules that are described nearly alike, and so will most likely take the same time."""
+    main = features[_OVERALL + 2 : _OVERALL + _FEATURES_A_BLOCK - 2]
+    return round(features[0] * 8), round(features[2] / 2), *map(round, main)
 
 
 class _Term(NamedTuple):
@@ -195,7 +203,7 @@ class Describer:
         length = trips[inner - 1] if inner else 1
         computing = (step + 0.5 + 4 / length + 2 * work.conditions) / prod(tile)
         (l1, l1_held), (l2, l2_held) = self._traffic(levels, work, [target.l1_bytes * 3 // 4, target.l2_bytes * 3 // 4])
-        moving = (l1 / target.l2_rate + l2 / target.memory_rate / 2) / points
+        moving = (l1 / target.l2_rate + l2 / target.memory_rate / 3) / points
         uneven = prod(levels.trips) / points
         tails = sum(box[x.axis] % after[x.axis] > 0 for x, box, after in zip(loops, boxes, boxes[1:], strict=False))
         code = vectors * (1 + work.instructions) * (1 + tails) * (1 + 2 * work.conditions)
@@ -203,7 +211,9 @@ class Describer:
         features = [computing * 1000, moving * 1000, l1 / points * 1000, l2 / points * 1000, l1_held, l2_held]
         features += [points / prod(self.task.extents(block.stage)) * 10, uneven * 100, tails, width, filled, across]
         features += [vectors, loads / vectors * 100, totals, spilled, terms, length, work.instructions]
-        features += [len(block.hints), levels.own, max(boxes[run][-1:], default=1) // max(tile[-1:], default=1), code]
+        rows = [prod(tile[x] for x in read.axes if x != vector and x < block.stage.rank) for read in work.reads]
+        features += [len(block.hints), max(rows, default=0), prod(tile[block.stage.rank :]), block.site is not None]
+        features += [prod(boxes[0][: block.stage.rank]), code]
         return points * each * (1 + (uneven - 1) / 4), features
 
     @staticmethod
