@@ -1,45 +1,81 @@
 """Random legal schedules: steps are proposed blindly, and kept if the nest is still legal."""
 
+import json
 import math
 from collections import Counter
 
+from einfuse._api.compile import settings_for
+from einfuse._api.sources import open_source
 from einfuse._base.errors import ScheduleError
+from einfuse._build import pipeline
 from einfuse._expr.index import ZERO, ceil_div, maximum
-from einfuse._schedule.legality import verify
+from einfuse._schedule.calls import encode, stored_steps
+from einfuse._schedule.keys import size_names
 from einfuse._schedule.nest import Kind, Nest
-from einfuse._schedule.steps import Annotate, ComputeAt, ComputeWith, Inline, Pack, Prefetch, Reorder, Rfactor, Split
+from einfuse._schedule.steps import (
+    Annotate,
+    CacheRead,
+    CacheWrite,
+    ComputeAt,
+    ComputeRoot,
+    ComputeWith,
+    FollowFusedSplit,
+    FollowSplit,
+    Fuse,
+    Inline,
+    Pack,
+    Pragma,
+    Prefetch,
+    Reorder,
+    Rfactor,
+    Split,
+    StorageAlign,
+    runnable,
+)
 
 _FACTORS = (1, 2, 2, 3, 3, 4, 5, 6, 8, 16, 19, 32)
 _MOST_COPIES = 24  # of any stage's body, which keeps compiles short
 
 
+def kernels_of(source, shapes=None):
+    """The kernels that a schedule would be asked for."""
+    settings = settings_for("cpu", 2)
+    _, instances = pipeline.fuse(pipeline.rewrite(open_source(source).load(shapes or {}, {}), settings), settings)
+    return list(dict.fromkeys(instance.kernel for instance in instances))
+
+
 class RandomSchedules:
-    """Call it with a kernel. `used` counts the kinds of step that were kept, and `log` shows them."""
+    """Call it with a kernel. `used` counts the kinds of step that were kept, and `log` shows them.
+
+    The steps that it returns have been through their stored form.
+    """
 
     def __init__(self, rng):
         self.rng, self.used, self.log = rng, Counter(), []
 
     def __call__(self, kernel):
         self.nest, self.steps = Nest.of(kernel), []
-        rounds = [(self.inline, 0.25), (self.rfactor, 0.2), (self.pack, 0.3), (self.split, 0.8), (self.split, 0.5)]
-        rounds += [(self.reorder, 0.6), (self.compute_with, 0.6), (self.compute_at, 0.85), (self.split, 0.15)]
-        rounds += [(self.vectorize, 0.7), (self.parallel, 0.6), (self.unroll, 0.6), (self.unroll, 0.3)]
+        rounds = [(self.inline, 0.25), (self.cache_write, 0.15), (self.cache_read, 0.15), (self.fuse, 0.15)]
+        rounds += [(self.rfactor, 0.2), (self.pack, 0.3), (self.split, 0.8), (self.follow, 0.15), (self.split, 0.5)]
+        rounds += [(self.reorder, 0.6), (self.compute_with, 0.6), (self.compute_at, 0.85), (self.compute_root, 0.05)]
+        rounds += [(self.fuse, 0.3), (self.split, 0.15), (self.vectorize, 0.7), (self.parallel, 0.6)]
+        rounds += [(self.unroll, 0.6), (self.unroll, 0.3), (self.pragma, 0.15), (self.storage_align, 0.2)]
         for propose, chance in [*rounds, (self.prefetch, 0.15)]:
             for name in reversed(list(self.nest.by_name)):
                 if self.rng.random() < chance and self.nest[name].loops:
                     propose(self.nest[name])
         self.log += [kernel.text, *map(repr, self.steps), repr(self.nest)]
-        return self.steps
+        return stored_steps(kernel, json.loads(json.dumps([encode(x, size_names(kernel)) for x in self.steps])))
 
     def attempt(self, label, *steps):
         nest = self.nest
         try:
             for step in steps:
                 nest = step.apply(nest)
-            verify(nest)
+            real = runnable(nest)
         except ScheduleError:
             return False
-        if max(_copies(nest, block) for block in nest.blocks) > _MOST_COPIES:
+        if max(_copies(real, block) for block in real.blocks) > _MOST_COPIES:
             return False
         self.nest = nest
         self.steps += steps
@@ -49,9 +85,48 @@ class RandomSchedules:
     def inline(self, block):
         self.attempt("inline", Inline(block.name))
 
+    def cache_write(self, block):
+        self.attempt("cache_write", CacheWrite(block.name, f"{block.name}w"))
+
+    def cache_read(self, block):
+        if block.stage.operands:
+            tensor = self.rng.choice(block.stage.operands).name
+            readers = [x.name for x in self.nest.readers(tensor) if x is block or self.rng.random() < 0.5]
+            self.attempt("cache_read", CacheRead(tensor, tuple(readers), f"{block.name}c"))
+
+    def fuse(self, block):
+        first = self.rng.randrange(len(block.visible))
+        names = tuple(loop.name for loop in block.visible[first : first + self.rng.randint(2, 3)])
+        if self.attempt("fuse", Fuse(block.name, names)) and self.rng.random() < 0.6:
+            fused = self.nest[block.name].find("_".join(names))
+            if self.attempt("split a fusion", Split(block.name, fused.name, self.factor(fused))):
+                self.used["cut fused tiles" if self.nest[block.name].fusion_of(fused.name + "o") else "merge axes"] += 1
+
+    def follow(self, block):
+        if sources := [entry[:2] for entry in self.nest.splits]:
+            loop, level = self.rng.choice(block.visible).name, self.rng.randrange(2)
+            if self.rng.random() < 0.5:
+                self.attempt("follow", FollowSplit(block.name, loop, self.rng.choice(sources), level + 1))
+            else:
+                self.attempt("follow fused", FollowFusedSplit(block.name, loop, tuple(sources[-2:]), 0, bool(level)))
+
+    def compute_root(self, block):
+        if block.site is not None:
+            self.attempt("compute_root", ComputeRoot(block.name))
+
+    def pragma(self, block):
+        loop, most = self.rng.choice(block.visible).name, self.rng.choice([0, 4, 16])
+        self.attempt("pragma", Pragma(block.name, loop, "auto_unroll_max_step", most))
+
+    def storage_align(self, block):
+        axis, factor = self.rng.randrange(block.stage.rank + 1), self.rng.choice([2, 8, 32])
+        self.attempt("storage_align", StorageAlign(block.name, axis, factor, self.rng.randrange(factor)))
+
     def rfactor(self, block):
-        axis = self.rng.choice(block.loops[block.stage.rank :] or block.loops).axis
-        self.attempt("rfactor", Rfactor(block.name, axis, self.factor(block.loops[axis]), f"{block.name}r"))
+        loop = self.rng.choice([loop for loop in block.loops if block.reduces(loop)] or block.loops)
+        position, interleaved = self.rng.randint(0, block.stage.rank), self.rng.random() < 0.5
+        step = Rfactor(block.name, loop.axis, self.factor(loop), f"{block.name}r", position, interleaved)
+        self.attempt("rfactor interleaved" if interleaved else "rfactor", step)
 
     def pack(self, block):
         if reads := block.stage.reads:
@@ -68,21 +143,24 @@ class RandomSchedules:
         return self.rng.choice([factor for factor in _FACTORS if factor <= loop.trips.hi + 2])
 
     def split(self, block):
-        loop = self.rng.choice(block.loops)
+        loop = self.rng.choice(block.visible)
         factor = self.factor(loop)
+        if self.rng.random() < 0.15:
+            self.attempt("split in three", Split(block.name, loop.name, (factor, 2), self.rng.random() < 0.5))
+            return
         label = "even split" if loop.trips % factor is ZERO else "uneven split"
         if sum(other.axis == loop.axis for other in block.loops) > 1:
             label = "nested split"
         self.attempt(label if isinstance(factor, int) else "split by a size", Split(block.name, loop.name, factor))
 
     def reorder(self, block):
-        axes = self.rng.sample([loop.axis for loop in block.loops], len(block.loops))
-        queues = {axis: iter([loop.name for loop in block.loops if loop.axis == axis]) for axis in axes}
+        axes = self.rng.sample([loop.axis for loop in block.visible], len(block.visible))
+        queues = {axis: iter([loop.name for loop in block.visible if loop.axis == axis]) for axis in axes}
         self.attempt("reorder", Reorder(block.name, tuple(next(queues[axis]) for axis in axes)))
 
     def sites(self, block):
         later = self.nest.blocks[self.nest.blocks.index(block) + 1 :]
-        sites = [(host, loop) for host in later for loop in host.loops]
+        sites = [(host, loop) for host in later for loop in host.visible]
         return self.rng.sample(sites, min(len(sites), 8))
 
     def compute_at(self, block):
@@ -106,14 +184,14 @@ class RandomSchedules:
             self.attempt(label, split, Annotate(block.name, loop.name + "i", kind))
 
     def vectorize(self, block):
-        self.expand(block, block.loops[-1], Kind.VECTOR, (2, 3, 4, 8, 12, 16, 16, 32))
+        self.expand(block, block.visible[-1], Kind.VECTOR, (2, 3, 4, 8, 12, 16, 16, 32))
 
     def unroll(self, block):
-        if serial := [loop for loop in block.loops if loop.kind is Kind.SERIAL]:
+        if serial := [loop for loop in block.visible if loop.kind is Kind.SERIAL]:
             self.expand(block, self.rng.choice([serial[-1], self.rng.choice(serial)]), Kind.UNROLL, (2, 3, 4))
 
     def parallel(self, block):
-        for loop in block.loops[: self.rng.randint(1, 3)]:
+        for loop in block.visible[: self.rng.randint(1, 3)]:
             if loop.kind is Kind.SERIAL:
                 self.attempt("parallel", Annotate(block.name, loop.name, Kind.PARALLEL))
 

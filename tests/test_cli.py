@@ -1,5 +1,6 @@
 """The command line, as a user meets it."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from einfuse._cli import terminal
 from einfuse._cli.main import main
-from einfuse._cli.profile import account
+from einfuse._runtime.timing import account
 
 TEXT = """- einstein_v2("t[N, M] +=! x[N, K] * w[K, M]; y[M] >=! t[N, M]; z[N, M] = t[N, M] - y[M]",
     input_dict={"x": "float32[n:8, 24]", "w": "float32[24, 40]"})"""
@@ -45,6 +46,21 @@ def test_run_reads_inputs_and_saves_outputs(einfuse):
     want = x @ w - (x @ w).max(0)
     np.testing.assert_array_equal(np.load("out.npz")["z"], want)
     assert (report["sizes"], report["threads"], report["outputs"]["z"]["min"]) == ({"n": 5}, 1, want.min())
+
+
+def test_tune_ends_with_a_table_and_its_records_serve_the_other_commands(einfuse, tmp_path):
+    drawing = " --plot plot.SVG" * bool(importlib.util.find_spec("matplotlib"))
+    table = einfuse(f"tune model.txt --seconds 1 --shape x=9x24 --output report.json{drawing}")
+    assert "before" in table and "the whole model" in table and "in tuning.jsonl" in table
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["trials"] > 0 and 0 < report["tuned_seconds"] <= report["default_seconds"]
+    assert not drawing or "<svg" in (tmp_path / "plot.SVG").read_text()
+    use = einfuse("run model.txt --shape x=9x24 --records tuning.jsonl --json")["records"]
+    assert use["hits"] > 0 and not use["misses"]
+    assert "for " in einfuse("explain model.txt --shape x=9x24 --records tuning.jsonl --ir loops")
+    assert "0 of " in einfuse("bench model.txt --shape x=7x24 --records tuning.jsonl --seconds 0")
+    assert "cannot read the records" in einfuse("run model.txt --records missing.jsonl", 1)
+    assert "plot" in einfuse("tune model.txt --plot missing/plot.svg", 1)
 
 
 def test_random_inputs_are_seeded_and_their_sizes_reported(einfuse):

@@ -19,14 +19,22 @@ from einfuse._schedule.nest import Kind, Site
 from einfuse._schedule.regions import Span, regions_inside
 from einfuse._schedule.steps import (
     Annotate,
+    CacheRead,
+    CacheWrite,
     ComputeAt,
+    ComputeRoot,
     ComputeWith,
+    FollowFusedSplit,
+    FollowSplit,
+    Fuse,
     Inline,
     Pack,
+    Pragma,
     Prefetch,
     Reorder,
     Rfactor,
     Split,
+    StorageAlign,
     replay,
 )
 from einfuse._tensor.interpreter import interpret
@@ -38,6 +46,8 @@ EVERY_STEP = {
     *("even split", "uneven split", "nested split", "split by a size", "reorder", "parallel", "prefetch"),
     *("unroll", "unroll a reduction", "vectorize", "vectorize a reduction"),
     *("compute_at", "compute_with", "inline", "pack", "pack in panels", "rfactor"),
+    *("rfactor interleaved", "cache_read", "cache_write", "compute_root", "pragma", "storage_align"),
+    *("fuse", "split a fusion", "merge axes", "cut fused tiles", "split in three", "follow", "follow fused"),
 }
 PARALLEL, UNROLL, VECTOR = Kind.PARALLEL, Kind.UNROLL, Kind.VECTOR
 
@@ -141,6 +151,7 @@ def scatter_kernel():
     return Kernel((out, places), (copy, add), stores)
 
 
+FUSED_TILES = [Split("c", "i0", 4), Fuse("c", ("i0i", "i1")), Split("c", "i0i_i1", 7)]
 CHAIN_REFUSALS = [
     ("there is no stage", [Split("z", "i0", 2)]),
     ("has no loop", [Split("a", "k0", 2)]),
@@ -198,8 +209,33 @@ CHAIN_REFUSALS = [
     ("not an index over the axes", [Prefetch("a", "i0", "x", chain_kernel().stages[1].reduce_axes[0].index)]),
     ("which is not in memory", [Prefetch("c", "i0", "b", ZERO), ComputeAt("b", "c", "i1")]),
     ("which is not in memory", [Prefetch("c", "i0", "a", ZERO), Inline("a")]),
+    ("a position from 0 to 1", [Rfactor("b", 1, 8, "r", 2)]),
+    ("was never split", [FollowSplit("a", "i0", ("c", "i0"), 1)]),
+    ("no such level", [Split("c", "i0", 4), FollowSplit("a", "i0", ("c", "i0"), 2)]),
+    ("no such level", [Split("c", "i0", 4), FollowFusedSplit("a", "i0", (("c", "i0"),), 1)]),
+    ("neighbouring loops", [Fuse("a", ("i1", "i0"))]),
+    ("all reduce or none", [Fuse("b", ("i0", "k0"))]),
+    ("must be unmarked", [Annotate("a", "i0", PARALLEL), Fuse("a", ("i0", "i1"))]),
+    ("computed between the loops", [ComputeAt("b", "c", "i0"), Fuse("c", ("i0", "i1"))]),
+    ("has no loop 'i0'", [Fuse("a", ("i0", "i1")), Split("a", "i0", 2)]),
+    ("is not a box", [*FUSED_TILES, ComputeAt("b", "c", "i0i_i1o")]),
+    ("must stay as they are", [*FUSED_TILES, Reorder("c", ("i0o", "i0i_i1i", "i0i_i1o"))]),
+    ("only the last unrolled", [*FUSED_TILES, Annotate("c", "i0i_i1o", UNROLL)]),
+    ("the only pragma", [Pragma("a", "i0", "debug_skip_region", 1)]),
+    ("needs an output axis", [StorageAlign("b", 1, 8, 0)]),
+    ("offset < factor", [StorageAlign("a", 0, 8, 8)]),
+    ("whose layout is fixed", [StorageAlign("c", 0, 8, 1)]),
+    ("there is no stage", [ComputeRoot("x")]),
+    ("some of the stages that read", [CacheRead("a", ("e",), "copy")]),
+    ("'local' or 'shared'", [CacheRead("a", ("b",), "copy", "global")]),
+    ("is taken", [CacheWrite("b", "x")]),
+    ("not an identifier", [CacheWrite("b", "two words")]),
+    ("must be the first step", [Split("b", "k0", 2), CacheWrite("b", "copy")]),
+    ("which a CPU does not have", [Annotate("a", "i0", Kind.BLOCK_X)]),
 ]
 SCATTER_REFUSALS = [
+    ("would go stale", [CacheRead("out", ("add",), "c")]),
+    ("cannot be put off", [CacheWrite("add", "c")]),
     ("must stay serial", [Annotate("add", "i0", PARALLEL)]),
     ("must stay serial", [Annotate("add", "i1", VECTOR)]),
     ("must keep their order", [Reorder("add", ("i1", "i0"))]),

@@ -4,7 +4,7 @@ import importlib.util
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,7 +42,8 @@ def live_progress(seconds: float) -> Iterator["Watcher"]:
                 logged = activity, elapsed
                 print(f"{elapsed:4.0f} s  {text}", file=sys.stderr, flush=True)
 
-        yield watch
+        with redirect_stdout(sys.stderr):  # Ray prints its warnings there
+            yield watch
 
 
 def show(result: "TuningResult", records: Path) -> None:

@@ -24,6 +24,7 @@ from einfuse._tensor.ir import Program
 
 # Shares of the budget.
 _FOR_DECISIONS, _FOR_DESCENT, _FOR_A_RACE = 0.25, 0.25, 0.025
+_FEWEST_ROUNDS = 1  # however short the budget
 _SECONDS_A_FINAL = 0.6
 _WORTH_KEEPING, _WORST_AT_ANY_SIZE = 0.99, 1.03
 _COLD_BEYOND = 4  # times the second-level caches, in bytes of weights
@@ -157,7 +158,6 @@ class Tuner:
         return list(efforts.values())
 
     def _search(self, scheduler: TaskScheduler, usual: float) -> None:
-        """Every search gets one round, however short its budget."""
         begun, rounds = self.elapsed, 0
         while not self.interrupted:
             self.speedup = 1 / (1 - sum(effort.share * (1 - effort.best) for effort in scheduler.efforts))
@@ -167,7 +167,7 @@ class Tuner:
             end = (
                 self.seconds - finals - races - 2 * self.builder.link_seconds - (self.elapsed - begun) / max(rounds, 1)
             )
-            if rounds and self.elapsed > end:
+            if rounds >= _FEWEST_ROUNDS and self.elapsed > end:
                 return
             descending = self.elapsed > end - _FOR_DESCENT * (end - begun) and rounds > 0
             self._say("refining the best" if descending else "searching")
