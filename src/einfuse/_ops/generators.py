@@ -41,7 +41,7 @@ def integer_range(g: Builder, start: Index, end: Index, step: int, dtype: DType)
     return g.compute("range", [count], lambda i: number(start + i[0] * step, dtype))
 
 
-def progression(g: Builder, start: Expr, step: Expr, count: IndexLike) -> Tensor:
+def float_range(g: Builder, start: Expr, step: Expr, count: IndexLike) -> Tensor:
     return g.compute("range", [count], lambda i: add(start, mul(number(i[0], start.dtype), step)))
 
 

@@ -60,7 +60,7 @@ def _range(g: Builder, node: Node) -> Tensor:
         if first and last and isinstance(step, Const):
             return generators.integer_range(g, first, last, int(step.value), dtype)
         count = div(add(sub(end, start), sub(step, sign(step))), step)
-    return cast(g, generators.progression(g, start, step, node.values.count(count)), dtype)
+    return cast(g, generators.float_range(g, start, step, node.values.count(count)), dtype)
 
 
 @converts("Shape")
