@@ -18,25 +18,31 @@ from einfuse._search.cost_model import CostModel
 from einfuse._search.evolution import Evolution
 from einfuse._search.machine import Machines
 from einfuse._search.task import Outcome, Status, Task
+from einfuse._tensor.patterns import points
 
 _TRIALS_A_WORKER = 6  # in a round
 _ROUND_SECONDS = 3  # of runs, which long kernels fill with fewer trials
 _ROUND_BYTES = 1 << 30  # of packed weights, which workers hold until they are timed
 _RESUMED, _BORROWED = 8, 3
 _SECONDS_A_TRIAL = 0.08
-_HOPE = 0.1  # the share of a kernel's time that its first second of search is expected to save
+_LEAST_HEADROOM, _MOST_HEADROOM = 0.08, 0.5
+_HOPE = 0.3  # the share of a kernel's headroom that its first second of search is expected to save
 _WORTH_RETIMING, _WORTH_KEEPING, _WORST_AT_ANY_SIZE = 0.985, 0.98, 1.03
 _FINALISTS = 2
 
 
 @dataclass(eq=False)
 class Effort:
-    """The search for one kernel. `share` is its part of the model's time, and `best` its best ratio to the default."""
+    """The search for one kernel. `share` is its part of the model's time, and `best` its best ratio to the default.
+
+    `floor` is the ratio at which it would multiply as fast as the model's fastest kernel does.
+    """
 
     task: Task
     instances: list[int]
     share: float = 0
     best: float = 1
+    floor: float = 0
     trials: int = 0
     seconds: float = 0
     recent_gain: float = 0  # a second
@@ -50,7 +56,14 @@ class Effort:
     @property
     def promise(self) -> float:
         """The share of the model's time that one more second is expected to save."""
-        return self.share * (0.3 * self.recent_gain + 0.7 * self.best * _HOPE / (1 + self.seconds))
+        headroom = min(max(self.best - self.floor, _LEAST_HEADROOM), _MOST_HEADROOM)
+        return self.share * (0.3 * self.recent_gain + 0.7 * headroom * _HOPE / (1 + self.seconds))
+
+    @property
+    def rate(self) -> float:
+        """Terms of reductions in all its instances, over its share of the time."""
+        terms = sum(self.task.value(points(stage)) for stage in self.task.kernel.stages if stage.reducer)
+        return terms * len(self.instances) / self.share
 
     @property
     def extents(self) -> list[float]:
@@ -86,8 +99,9 @@ class TaskScheduler:
                 and len(record.features) == features.COUNT + 1
             ):
                 self.model.add(record.key, record.features[1:], ratio_of(record))
+        fastest = max([1, *(effort.rate for effort in efforts)])
         for effort in efforts:
-            own = self._own(effort)
+            own, effort.floor = self._own(effort), effort.rate / fastest
             effort.trials, effort.seconds = len(own), len(own) * _SECONDS_A_TRIAL
             effort.best = min([1, *map(ratio_of, own)])
 
