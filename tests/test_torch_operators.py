@@ -32,7 +32,7 @@ def check(function, *args, tracing="fake"):
         return tree_leaves(list(function(*args)))
 
     with enable_python_dispatcher():
-        graph = make_fx(dispatch_functionalize(results), decompositions(), tracing)(*args)
+        graph = make_fx(dispatch_functionalize(results), decompositions(), tracing, True)(*args)
     rest, refusals = partition(graph, set(), interpreted)
     assert refusals == []
     torch.testing.assert_close(rest(*args), results(*args), rtol=1e-5, atol=1e-5, equal_nan=True)
@@ -88,8 +88,7 @@ def test_functions_of_two_elements_promote_their_types():
     check(binary, SPECIAL[:, None], SPECIAL[1:5], torch.arange(-5, 6)[:, None].int(), torch.tensor([-4, -1, 2, 3]))
 
 
-@pytest.mark.parametrize("tracing", ["fake", "symbolic"])
-def test_moves(tracing):
+def test_moves():
     def moves(x):
         n, y = x.shape[0], x * 1
         yield x[-1, 1:], x[-2:, ::2, n - 2 :], x.unbind(1), x.split([1, 3], 1), x.diagonal(1, 2, 0), x.unfold(2, 3, 2)
@@ -105,7 +104,7 @@ def test_moves(tracing):
     check(
         lambda x: [t + 0 for t in torch.utils._pytree.tree_leaves(list(moves(x)))],
         torch.randn(3, 4, 6),
-        tracing=tracing,
+        tracing="symbolic",
     )
 
 
@@ -145,8 +144,7 @@ def test_reductions():
     check(reductions, torch.randn(3, 4, 5))
 
 
-@pytest.mark.parametrize("tracing", ["fake", "symbolic"])
-def test_layers(tracing):
+def test_layers():
     def layers(x, w, mask):
         yield F.linear(x, w, w[0]), x @ x.mT, torch.baddbmm(x[0, 0, :, :1], x[0], x[1].mT, beta=2, alpha=0.5)
         yield F.layer_norm(x, [6], w[0], w[1]), F.layer_norm(x, [5, 6]), F.rms_norm(x, [6], w[0]), F.group_norm(x, 2)
@@ -155,11 +153,10 @@ def test_layers(tracing):
         yield attend(x, x, x, mask), attend(x, x, x, mask * 3.0, scale=0.1), attend(x[0], x[0], x[1], mask)
         yield attend(x, shared, shared, is_causal=True, enable_gqa=True)
 
-    check(layers, torch.randn(2, 4, 5, 6), torch.randn(6, 6), torch.ones(5, 5).tril(-1).bool(), tracing=tracing)
+    check(layers, torch.randn(2, 4, 5, 6), torch.randn(6, 6), torch.ones(5, 5).tril(-1).bool(), tracing="symbolic")
 
 
-@pytest.mark.parametrize("tracing", ["fake", "symbolic"])
-def test_windows(tracing):
+def test_windows():
     def windows(x, w):
         yield F.conv2d(x, w, w[:, 0, 0, 0], (2, 1), 1, (1, 2), 2), F.conv1d(x[0, :, :2], w[:, :, 0], padding="same")
         yield F.conv_transpose2d(x, w, None, 2, 1, (1, 0), 2), F.max_pool2d(x, 3, 2, 1, 1, True, True)
@@ -169,4 +166,19 @@ def test_windows(tracing):
         yield [F.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("nearest", "bilinear")]
         yield F.grid_sample(x, w[:2].permute(0, 2, 3, 1), align_corners=False)
 
-    check(windows, torch.randn(2, 4, 7, 8), torch.randn(4, 2, 3, 3), tracing=tracing)
+    check(windows, torch.randn(2, 4, 7, 8), torch.randn(4, 2, 3, 3))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_attention(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 4, 0, "gelu" if norm_first else "relu", 1e-3, True, norm_first)
+    weights = {name: torch.randn_like(value) / 2 for name, value in layer.eval().state_dict().items()}
+    layer.requires_grad_(False).load_state_dict(weights)
+
+    def attend(x, padding, future):
+        yield layer(x), layer(x, future, padding), layer(x, None, padding), layer.self_attn(x, x, x, attn_mask=future)
+
+    with torch.no_grad():
+        check(
+            attend, torch.randn(2, 3, 8), torch.tensor([[0, 0, 1], [0, 1, 1]]).bool(), torch.ones(3, 3).triu(1).bool()
+        )

@@ -36,14 +36,15 @@ def record(name, graph, feeds, outputs):
     CASES[name] = holder.graph_def.SerializeToString(deterministic=True), arrays
 
 
-def case(name, function, *arrays, free=1, lower=True):
-    """The first `free` axes of each input are left unknown."""
+def case(name, function, *arrays, free=1, lower=True, xla=False):
+    """The first `free` axes of each input are left unknown. Only with `xla` does TensorFlow run NCHW on a CPU."""
     specs = [
         tf.TensorSpec([None] * min(free, x.ndim) + [*x.shape[free:]], x.dtype, f"x{i}") for i, x in enumerate(arrays)
     ]
     traced = tf.function(lambda *xs: tf.nest.flatten(function(*xs)), autograph=False).get_concrete_function(*specs)
     frozen = convert_variables_to_constants_v2(traced, lower_control_flow=lower)
-    results = zip(frozen.outputs, frozen(*map(tf.constant, arrays)), strict=True)
+    run = tf.function(lambda *xs: frozen(*xs), jit_compile=xla)
+    results = zip(frozen.outputs, run(*map(tf.constant, arrays)), strict=True)
     feeds = {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
     record(name, frozen.graph.as_graph_def(), feeds, {tensor.op.name: value.numpy() for tensor, value in results})
 
@@ -121,7 +122,9 @@ def windows():
         for stride, padding in itertools.product((1, 2), ("SAME", "VALID", explicit)):
             strides = [1, stride, stride, 1] if layout == "NHWC" else [1, 1, stride, stride]
             y = tf.nn.conv2d(x, normal(3, 2, 4, 2), strides, padding, layout)
-            yield tf.nn.bias_add(y, normal(2), layout), tf.nn.max_pool2d(x, [3, 2], strides, padding, layout)
+            yield tf.nn.bias_add(y, normal(2), layout)
+            if padding is not explicit or layout == "NHWC":
+                yield tf.nn.max_pool2d(x, [3, 2], strides, padding, layout)
             yield tf.nn.depthwise_conv2d(x, normal(2, 3, 4, 2), strides, padding, layout)
             if padding is not explicit:
                 yield tf.nn.avg_pool2d(x, [3, 2], strides, padding, layout)
@@ -131,7 +134,7 @@ def windows():
         yield v1.nn.fused_batch_norm(x, *statistics[:2], data_format=layout)[0]
 
     case("channels_last", lambda x: list(convolutions(x)), normal(2, 6, 5, 4), free=3)
-    case("channels_first", lambda x: list(convolutions(x, "NCHW")), normal(1, 4, 5, 6))
+    case("channels_first", lambda x: list(convolutions(x, "NCHW")), normal(1, 4, 5, 6), xla=True)
 
     def others(x):
         yield tf.nn.conv2d(x, normal(3, 3, 2, 6), 1, "SAME"), tf.nn.atrous_conv2d(x, normal(3, 3, 4, 2), 2, "SAME")
@@ -164,8 +167,8 @@ def networks():
     case("cells", lambda x: list(cells(x)), normal(4, 2, 3), free=0)
     ids = np.array([[3, 1, 4, 0], [1, 5, 9, 2]], np.int32)
     recurrent = [layers.Bidirectional(layers.LSTM(3, return_sequences=True)), layers.GRU(3), layers.Dense(2)]
-    model = keras.Sequential([keras.Input((4,), dtype="int32"), layers.Embedding(10, 4, mask_zero=True), *recurrent])
-    case("lstm_in_frames", model, ids)
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(10, 4, mask_zero=True), *recurrent])
+    case("lstm_in_frames", model, ids, free=2)
     case("lstm_in_functions", model, ids, lower=False)
     text = keras.Input((None,), dtype="int32")
     h = layers.Embedding(10, 8, mask_zero=True)(text)
@@ -174,11 +177,26 @@ def networks():
 
     def branches(x):
         square = tf.function(lambda v: (v * v, v + 1), jit_compile=True)
-        inner = lambda: tf.cond(tf.shape(x)[1] > 5, lambda: x * 2, lambda: tf.ones([3]))  # noqa: E731
-        return tf.cond(tf.reduce_sum(x) > 0, inner, lambda: x[0] - 1), square(x)[1]
+
+        def inner():
+            return tf.cond(tf.shape(x)[0] > 5, lambda: x * 2, lambda: tf.ones([4, 3]))
+
+        def count_up(i, total, items):
+            return i + 1, tf.cond(i % 2 == 0, lambda: total + x[0], lambda: total * 2), items.write(i, total)
+
+        items = tf.TensorArray(tf.float32, 0, dynamic_size=True)
+        _, total, items = tf.while_loop(lambda i, total, _: total[0] < 30, count_up, [0, x[1], items])
+        yield total, items.stack(), square(x)[1]
+        yield [tf.cond(tf.reduce_sum(x) * sign > 0, inner, lambda: x[:1] - 1) for sign in (1, -1)]
 
     for lower, form in ((True, "frames"), (False, "functions")):
-        case(f"branches_in_{form}", branches, np.abs(normal(2, 3)), lower=lower)
+        case(f"branches_in_{form}", lambda x: list(branches(x)), np.abs(normal(2, 3)), lower=lower)
+
+    def selections(boxes, scores):
+        yield tf.math.top_k(boxes, 2), tf.argsort(scores), tf.where(boxes > 0), tf.boolean_mask(boxes, scores > 0)
+        yield tf.image.non_max_suppression(boxes, scores, 5, 0.1, -1.0), tf.zeros([tf.argmax(scores), 2])
+
+    case("selections", lambda *xs: list(selections(*xs)), normal(9, 4), normal(9))
 
 
 def version_one():

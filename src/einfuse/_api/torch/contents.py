@@ -1,13 +1,14 @@
 """Tells what tensors hold, without reading them again unless they may have changed.
 
 A tensor's version counter misses writes through `.data` and NumPy. So its storage is made copy-on-write, with no
-second owner: PyTorch then clears that mark whenever anyone asks for write access, and copies nothing. Memory that can
+second owner: PyTorch then clears that mark whenever anyone asks for write access, and copies nothing. Memory that may
 be written behind PyTorch's back is hashed at every call instead.
 """
 
 import contextlib
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,16 +20,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from einfuse._frontends.torch.memory import array_at, span
 
 Digests = tuple[int, ...]
-_SOLE_OWNER = 2  # one tensor, and the storage's Python object
 _MOST_REMEMBERED = 256
 _is_marked, _address = torch._C._is_cow_tensor, torch.Tensor.const_data_ptr
 
 
 @dataclass
 class _Watch:
-    """`owners` is the most tensors that may share the storage if none of them is to be an array's."""
-
-    owners: int
+    can_be_marked: bool = True
     address: int | None = None  # set while it is marked
     digests: dict[tuple[int, int], int] = field(default_factory=dict)
 
@@ -50,26 +48,26 @@ class Contents:
         if are_marked and (found := self._known.get(key)):
             return found
         with self._lock:
-            digests = tuple(map(self._digest, tensors))
+            owners: dict[int, set[int]] = defaultdict(set)
+            for tensor in tensors:
+                owners[tensor.untyped_storage()._cdata] |= {x._cdata for x in (tensor, tensor._base) if x is not None}
+            digests = tuple(self._digest(tensor, owners) for tensor in tensors)
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
             if all(self._watches[tensor.untyped_storage()].address for tensor in tensors):
                 self._known[Contents._markings, *map(_address, tensors)] = digests
         return digests
 
-    def _digest(self, tensor: torch.Tensor) -> int:
+    def _digest(self, tensor: torch.Tensor, owners: dict[int, set[int]]) -> int:
         storage = tensor.untyped_storage()
-        owners = torch._C._storage_Use_Count(storage._cdata) - (tensor._base is not None)
-        # Storage that NumPy has seen, or that came from elsewhere, cannot be resized.
-        watch = self._watches.setdefault(storage, _Watch(owners if storage.resizable() else _SOLE_OWNER))
+        watch = self._watches.setdefault(storage, _Watch())
         if not _is_marked(tensor) or watch.address != torch._C._data_address(tensor):
             watch.address, watch.digests = None, {}
-            if owners <= (watch.owners if storage.resizable() else min(watch.owners, _SOLE_OWNER)):
+            # Any other tensor on this storage may belong to an array. One more owner is the storage's Python object.
+            if watch.can_be_marked and torch._C._storage_Use_Count(storage._cdata) <= len(owners[storage._cdata]) + 1:
                 Contents._markings += 1  # first, for threads that do not take the lock
-                if _mark(tensor):
-                    watch.address = torch._C._data_address(tensor)
-                else:
-                    watch.owners = 0
+                watch.can_be_marked = _mark(tensor)
+                watch.address = torch._C._data_address(tensor) if watch.can_be_marked else None
         region = _address(tensor), span(tensor) * tensor.itemsize
         if region not in watch.digests:
             watch.digests[region] = xxhash.xxh3_128_intdigest(array_at(tensor, [span(tensor)]).view("u1").data)

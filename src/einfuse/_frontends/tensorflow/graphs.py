@@ -1,9 +1,9 @@
 """The structure of a graph or a function: its edges, and the branches and loops that `Switch` and `Enter` form."""
 
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, MutableMapping
 from typing import Any, NamedTuple, TypeVar
 
-from einfuse._base.errors import ProgramError
+from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._frontends.tensorflow.node import attribute
 
 _K = TypeVar("_K", bound=Hashable)
@@ -27,11 +27,22 @@ class Edge(NamedTuple):
 Conditions = frozenset[tuple[Edge, int]]  # predicates with the values that they must have, and the loops around
 
 
+class Frame(NamedTuple):
+    """A loop. Each variable has a `Merge`, a first value and a next one. `entries` is all that comes from outside."""
+
+    name: str
+    merges: list[str]
+    initial: list[Edge]
+    next: list[Edge]
+    test: Edge
+    entries: list[Edge]
+
+
 def label(node: Any) -> str:
     return f"{node.op} '{node.name}'"
 
 
-def on_demand(root: _K, steps: Callable[[_K], Generator[_K, _V, _V]], known: dict[_K, _V]) -> _V:
+def on_demand(root: _K, steps: Callable[[_K], Generator[_K, _V, _V]], known: MutableMapping[_K, _V]) -> _V:
     """Memoised recursion of any depth: `steps(key)` yields each key that it needs, and is sent its value."""
     pending, value = {root: steps(root)} if root not in known else {}, None
     while pending:
@@ -43,7 +54,7 @@ def on_demand(root: _K, steps: Callable[[_K], Generator[_K, _V, _V]], known: dic
             del pending[key]
             continue
         if needed in pending:
-            raise ProgramError(f"the graph has a cycle through {needed[0] if isinstance(needed, tuple) else needed!r}")
+            raise ProgramError(f"the graph has a cycle through {needed!r}")
         if (value := known.get(needed)) is None:
             pending[needed] = steps(needed)
     return known[root]
@@ -94,6 +105,41 @@ class Graph:
         read = {edge.node for edges in self._edges.values() for edge in edges}
         ends = [name for name, node in self.nodes.items() if name not in read and node.op != "Switch"]
         return [name for name in ends if not self.conditions(Edge(name, 0))]
+
+    def predicates(self, edge: Edge) -> Conditions:
+        return frozenset(condition for condition in self.conditions(edge) if condition[1] != _IN_LOOP)
+
+    def branch(self, merge: str) -> tuple[Edge, list[Edge], list[Edge]]:
+        """The predicate, the inputs for when it is false and true, and what the two sides read from outside."""
+        edges, joint = self.operands(merge), self.predicates(Edge(merge, 0))
+        sides = {condition: edge for edge in edges for condition in self.predicates(edge) - joint}
+        if len(edges) != 2 or sorted(port for _, port in sides) != [0, 1] or len({test for test, _ in sides}) != 1:
+            raise UnsupportedError(f"{label(self.nodes[merge])}: its inputs are not the two sides of one condition")
+        outside, seen = [], set(edges)
+        for edge in edges:  # which grows
+            if self.conditions(edge).isdisjoint(sides):
+                outside.append(edge)
+            else:
+                edges += (fresh := [operand for operand in self.operands(edge.node) if operand not in seen])
+                seen.update(fresh)
+        return min(sides)[0], [sides[side] for side in sorted(sides)], outside
+
+    def frame(self, exit: str) -> tuple[Frame, int]:
+        """The loop that this node leaves, and which of its variables it gives."""
+        variable, test = self.operands(self.origin(self.operands(exit, 1)[0]).node, 2)[:2]
+        loops = sorted(_loops(self.conditions(variable)), key=lambda loop: loop[0].port)
+        name = loops[-1][0].node if loops else None
+        enters = {x.name for x in self.nodes.values() if x.op == "Enter" and attribute(x, "frame_name") == name}
+        merges = {}
+        for merge in (x.name for x in self.nodes.values() if x.op == "Merge"):
+            first, then = sorted(self.operands(merge, 2)[:2], key=lambda edge: edge.node not in enters)
+            if first.node in enters and self.operator(then) == "NextIteration":
+                merges[merge] = first, then
+        if name is None or variable.node not in merges:
+            raise ProgramError(f"{label(self.nodes[exit])}: it does not leave a loop")
+        initial, following = ([edges[place] for edges in merges.values()] for place in (0, 1))
+        entries = [Edge(enter, 0) for enter in sorted(enters)]
+        return Frame(name, list(merges), initial, following, test, entries), list(merges).index(variable.node)
 
     def conditions(self, edge: Edge) -> Conditions:
         """What must hold for a value to pass along this edge."""

@@ -1,10 +1,11 @@
-"""Converts what the outputs need. Calls are inlined, constant conditions choose branches, and loops are unrolled."""
+"""Converts the nodes that the outputs need, inlining functions and the branches that constant conditions choose."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +13,45 @@ import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, NeedsValues, ProgramError, UnsupportedError
-from einfuse._frontends.tensorflow import converters  # noqa: F401
+from einfuse._frontends.tensorflow import control, converters  # noqa: F401
 from einfuse._frontends.tensorflow.files import read_graph
 from einfuse._frontends.tensorflow.graphs import Edge, Graph, label, on_demand
 from einfuse._frontends.tensorflow.inputs import declare_inputs
-from einfuse._frontends.tensorflow.node import CONVERTERS, Node, Value
+from einfuse._frontends.tensorflow.node import CONVERTERS, Node, Value, attribute
 from einfuse._ops.builder import Builder
 from einfuse._ops.values import DependsOnData, Values
 from einfuse._tensor.ir import Constant, Program, Tensor
 
-_DEEPEST_NESTING = 50
-_MOST_ITERATIONS = 4096
+_DEEPEST_NESTING = 30
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
 _NOT_RESULTS = {"Assert", "Const", "Exit", "NoOp", "Placeholder", "PlaceholderWithDefault"}
-_CALLS = {"PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf", "While", "StatelessWhile"}
+_STRUCTURAL = {"Merge", "Exit", "If", "StatelessIf"}
+_CALLS = {"PartitionedCall": ["f"], "While": ["cond", "body"]}  # with the functions that they always need
+_CALLS |= {"StatefulPartitionedCall": ["f"], "StatelessWhile": ["cond", "body"]}
 
-_Key = tuple[str, tuple[int, ...]]  # a node, and the iteration of each loop around it
 _Results = Sequence[Value]
-_Steps = Generator[_Key, _Results, _Results]
-_LACKING: _Results = []  # stands for the results of an unsupported operator, and of all after it
+_Steps = Generator[str, _Results, _Results]
 
 
 def load(path: Path, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]) -> Program:
     """The graph as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants."""
     proto = read_graph(path)
-    graph, importer = Graph(proto.node), _Importer(proto.library.function)
+    graph = Graph(proto.node)
     inputs = declare_inputs(graph, proto.versions.producer, {**shapes, **{k: v.shape for k, v in values.items()}})
-    given = {x.name: Constant(x.name, np.array(values[x.name])) if x.name in values else x for x in inputs}
-    scope, ends, outputs = _Scope(importer, graph, given), graph.unread(), dict[str, Tensor]()
+    given = {x.name: [Constant(x.name, np.array(values[x.name])) if x.name in values else x] for x in inputs}
+    ends = graph.unread()
+    ends = [name for name in ends if graph.nodes[name].op not in _NOT_RESULTS] or ends
+    importer, outputs = _Importer(proto.library.function, inputs), dict[str, Tensor]()
+    importer.check_support(graph, ends, given)
+    scope = _Scope(importer, graph, ChainMap(dict[str, _Results](given)))
     try:
-        for name in [name for name in ends if graph.nodes[name].op not in _NOT_RESULTS] or ends:
+        for name in ends:
             results = enumerate(scope.results(name))
             outputs |= {f"{name}:{port}" if port else name: x for port, x in results if isinstance(x, Tensor)}
     except DependsOnData as error:
-        if not error.inputs or any(x.name in error.inputs and x.rank > 1 for x in inputs):
+        if not error.inputs or not given.keys() >= set(error.inputs):
             raise
         raise NeedsValues(str(error), {*error.inputs, *values}, [(x.name, x.dtype, x.shape) for x in inputs]) from None
-    importer.check_support()
     if not outputs:
         raise ProgramError("the graph has no outputs: every node that gives a tensor is read by another")
     return importer.g.program(inputs, outputs)
@@ -61,42 +64,56 @@ def _blaming(node: Any) -> Iterator[None]:
     except Error as error:
         error.args = (f"{label(node)}: {error}",)
         raise
-    except (TypeError, ValueError, IndexError, AttributeError) as error:  # no schema is at hand to check nodes against
+    except (TypeError, ValueError, LookupError, AttributeError) as error:  # no schema is at hand to check nodes against
         raise ProgramError(f"{label(node)}: its inputs or attributes are malformed ({error})") from error
 
 
-def _iterations() -> Iterator[int]:
-    yield from range(_MOST_ITERATIONS + 1)
-    raise UnsupportedError(f"loops are unrolled, and one takes more than {_MOST_ITERATIONS} iterations")
-
-
 class _Importer:
-    def __init__(self, functions: Sequence[Any]) -> None:
+    def __init__(self, functions: Sequence[Any], inputs: Sequence[Tensor]) -> None:
         self.g, self._depth = Builder(), 0
         self.values, self._functions = Values(self.g), {f.signature.name: f for f in functions}
-        self._graphs: dict[str, Graph] = {}
-        self._missing: dict[str, dict[str, None]] = defaultdict(dict)
+        self.choose = partial(control.choose, self.g, self.values, inputs)
+        self.repeat = partial(control.repeat, self.g, self.values)
+        self._bodies: dict[str, tuple[Graph, list[str], list[Edge]]] = {}
 
-    def check_support(self) -> None:
-        if not _VARIABLES.isdisjoint(self._missing):
+    def _body(self, name: str) -> tuple[Graph, list[str], list[Edge]]:
+        """A function's graph, parameters and results."""
+        if name not in self._functions:
+            raise ProgramError(f"the graph's library has no function {name!r}")
+        if name not in self._bodies:
+            function = self._functions[name]
+            parameters = [formal.name for formal in function.signature.input_arg]
+            graph = Graph(function.node_def, parameters)
+            results = [graph.edge(function.ret[formal.name], name) for formal in function.signature.output_arg]
+            self._bodies[name] = graph, parameters, results
+        return self._bodies[name]
+
+    def check_support(self, graph: Graph, ends: Iterable[str], given: Iterable[str]) -> None:
+        """What lies in a branch is refused only when it is converted, since that may never be."""
+        missing: dict[str, list[str]] = defaultdict(list)
+        pending, seen = [(graph, name) for name in ends], {(graph, name) for name in given}
+        while pending:
+            graph, name = key = pending.pop()
+            if key in seen or name not in graph.nodes:
+                continue
+            seen.add(key)
+            node = graph.nodes[name]
+            pending += [(graph, edge.node) for edge in graph.operands(name)]
+            if node.op in _CALLS or node.op in self._functions:
+                with _blaming(node):
+                    for function in [attribute(node, role).name for role in _CALLS.get(node.op, ())] or [node.op]:
+                        body, _, results = self._body(function)
+                        pending += [(body, edge.node) for edge in results]
+            elif node.op not in CONVERTERS and node.op not in _STRUCTURAL and not graph.predicates(Edge(name, 0)):
+                missing[node.op].append(name)
+        if not _VARIABLES.isdisjoint(missing):
             raise ProgramError("the graph has variables; freeze it first, with convert_variables_to_constants")
         listed = [
-            f"{operator} ({f'{len(names)} nodes, first' if len(names) > 1 else 'node'} '{next(iter(names))}')"
-            for operator, names in sorted(self._missing.items())
+            f"{operator} ({f'{len(names)} nodes, among them' if len(names) > 1 else 'node'} '{names[-1]}')"
+            for operator, names in sorted(missing.items())
         ]
         if listed:
             raise UnsupportedError(f"unsupported operators: {', '.join(listed)}")
-
-    def is_supported(self, proto: Any) -> bool:
-        if proto.op in CONVERTERS or proto.op in _CALLS or proto.op in self._functions:
-            return True
-        self._missing[proto.op][proto.name] = None
-        return False
-
-    def holds(self, predicate: Value) -> bool:
-        if not isinstance(predicate, Tensor) or predicate.rank:
-            raise UnsupportedError("a condition must be a scalar")
-        return bool(self.values.number(self.values.indices(predicate)[0]))
 
     def convert(self, proto: Any, inputs: _Results) -> _Results:
         node, self.g.origin = Node(proto, inputs, self.values), label(proto)
@@ -104,110 +121,73 @@ class _Importer:
             results = CONVERTERS[proto.op](self.g, node)
             return results if isinstance(results, Sequence) else [results]
         if proto.op in ("If", "StatelessIf"):
-            return self._call(node.get("then_branch" if self.holds(node.x) else "else_branch").name, inputs[1:])
-        if proto.op in ("While", "StatelessWhile"):
-            for _ in _iterations():
-                if inputs is _LACKING or (test := self._call(node.get("cond").name, inputs)) is _LACKING:
-                    return _LACKING
-                if not self.holds(test[0]):
-                    return inputs
-                inputs = self._call(node.get("body").name, inputs)
-        return self._call(node.get("f").name if proto.op in _CALLS else proto.op, inputs)
+            sides = [node.get(role).name for role in ("else_branch", "then_branch")]
+            return self.choose(node.x, lambda side: self._call(sides[side], inputs[1:]))
+        if proto.op not in _CALLS and proto.op not in self._functions:
+            raise UnsupportedError("the operator is not supported")
+        names = [node.get(role).name for role in _CALLS.get(proto.op, ())] or [proto.op]
+        first, *body = (partial(self._call, name) for name in names)
+        return self.repeat(inputs, first, body[0]) if body else first(inputs)
 
     def _call(self, name: str, arguments: _Results) -> _Results:
-        if name not in self._functions:
-            raise ProgramError(f"the graph's library has no function {name!r}")
         if self._depth > _DEEPEST_NESTING:
             raise ProgramError("functions are nested too deeply; does one call itself?")
-        function = self._functions[name]
-        given = dict(zip((formal.name for formal in function.signature.input_arg), arguments, strict=True))
-        graph = self._graphs[name] = self._graphs.get(name) or Graph(function.node_def, given)
+        graph, parameters, results = self._body(name)
+        given: dict[str, _Results] = {formal: [x] for formal, x in zip(parameters, arguments, strict=True)}
         self._depth += 1
-        edges = [graph.edge(function.ret[formal.name], name) for formal in function.signature.output_arg]
-        results = _Scope(self, graph, given).read(edges)
-        self._depth -= 1
-        return results
+        try:
+            return _Scope(self, graph, ChainMap(given)).read(results)
+        finally:
+            self._depth -= 1
 
 
 class _Scope:
-    """One run of a graph or a function."""
+    """The inside of a graph, a function, a branch or a loop. `Enter` and `Switch` only pass values on."""
 
-    def __init__(self, importer: _Importer, graph: Graph, given: Mapping[str, Value]) -> None:
-        self._importer, self._graph = importer, graph
-        self._known: dict[_Key, _Results] = {(name, ()): [value] for name, value in given.items()}
+    def __init__(self, importer: _Importer, graph: Graph, known: ChainMap[str, _Results]) -> None:
+        self._importer, self._graph, self._known = importer, graph, known
 
     def results(self, name: str) -> _Results:
-        return on_demand((name, ()), self._steps, self._known)
+        return on_demand(name, self._steps, self._known)
 
     def read(self, edges: Sequence[Edge]) -> _Results:
-        return _picked(edges, [self.results(edge.node) for edge in edges])
-
-    def _read(self, edges: Sequence[Edge], loops: tuple[int, ...]) -> _Steps:
-        found = []
         for edge in edges:
-            found.append((yield edge.node, loops))
-        return _picked(edges, found)
+            if edge.port >= len(self.results(edge.node)):
+                raise UnsupportedError(f"output {edge.port} of {edge.node!r} cannot be computed")
+        return [self._known[edge.node][edge.port] for edge in edges]
 
-    def _steps(self, key: _Key) -> _Steps:
-        name, loops = key
-        if name not in self._graph.nodes:
-            raise ProgramError(f"{name!r} is read inside a loop that it does not enter")
+    def _inner(self, given: dict[str, _Results]) -> _Scope:
+        return _Scope(self._importer, self._graph, self._known.new_child(given))
+
+    def _await(self, edges: Sequence[Edge]) -> _Steps:
+        for edge in edges:
+            yield edge.node
+        return self.read(edges)
+
+    def _steps(self, name: str) -> _Steps:
         proto = self._graph.nodes[name]
-        if proto.op == "Const" and loops:
-            return (yield name, ())
-        if proto.op == "Merge":
-            return (yield from self._merge(name, loops))
-        if proto.op == "Exit":
-            return (yield from self._exit(name, loops))
-        if proto.op in ("Enter", "Switch"):  # `Merge` and `Exit` ask only for the side that a value takes
-            passed = yield from self._read(
-                self._graph.operands(name, 1)[:1], loops[:-1] if proto.op == "Enter" else loops
-            )
-            return passed and [passed[0], passed[0]]
-        is_supported = self._importer.is_supported(proto)
-        # The operands of an unsupported operator are converted only to find those that are unsupported too.
-        edges = [edge for edge in self._graph.operands(name) if is_supported or self._graph.operator(edge) != "Const"]
-        inputs = yield from self._read(edges, loops)
-        if inputs is _LACKING or not is_supported:
-            return _LACKING
+        if proto.op in ("Merge", "Exit"):
+            return (yield from (self._merge if proto.op == "Merge" else self._exit)(proto))
+        inputs = yield from self._await(self._graph.operands(name))
         with _blaming(proto):
             return self._importer.convert(proto, inputs)
 
-    def _merge(self, name: str, loops: tuple[int, ...]) -> _Steps:
-        graph = self._graph
-        edges = graph.operands(name, 1)
-        if repeated := [edge for edge in edges if graph.operator(edge) == "NextIteration"]:
-            if loops and loops[-1]:
-                return (yield from self._read(repeated, (*loops[:-1], loops[-1] - 1)))
-            return (yield from self._read([edge for edge in edges if edge not in repeated], loops))
-        taken = []
-        for edge in edges:
-            own = sorted(graph.conditions(edge) - graph.conditions(Edge(name, 0)))
-            if (predicates := (yield from self._read([predicate for predicate, _ in own], loops))) is _LACKING:
-                return _LACKING
-            with _blaming(graph.nodes[name]):
-                taken += [edge] * (list(map(self._importer.holds, predicates)) == [side for _, side in own])
-        if len(taken) != 1:
-            raise ProgramError(f"{label(graph.nodes[name])}: {len(taken)} of its inputs have a value, instead of one")
-        return (yield from self._read(taken, loops))
+    def _merge(self, proto: Any) -> _Steps:
+        predicate, sides, outside = self._graph.branch(proto.name)
+        condition, *_ = yield from self._await([predicate, *outside])
+        with _blaming(proto):
+            return self._importer.choose(condition, lambda side: self._inner({}).read([sides[side]]))
 
-    def _exit(self, name: str, loops: tuple[int, ...]) -> _Steps:
-        graph = self._graph
-        switch = graph.origin(graph.operands(name, 1)[0])
-        value, predicate = graph.operands(switch.node, 2)[:2]
-        for count in _iterations():
-            if (test := (yield from self._read([predicate], (*loops, count)))) is _LACKING:
-                return _LACKING
-            with _blaming(graph.nodes[predicate.node]):
-                if not self._importer.holds(test[0]):
-                    break
-        return (yield from self._read([value], (*loops, count)))
+    def _exit(self, proto: Any) -> _Steps:
+        frame, place = self._graph.frame(proto.name)
+        key = f":{frame.name}"  # no node has such a name
 
+        def run(edges: Sequence[Edge], variables: _Results) -> _Results:
+            return self._inner({merge: [x] for merge, x in zip(frame.merges, variables, strict=True)}).read(edges)
 
-def _picked(edges: Sequence[Edge], results: Sequence[_Results]) -> _Results:
-    if any(found is _LACKING for found in results):
-        return _LACKING
-    for edge, found in zip(edges, results, strict=True):
-        if edge.port >= len(found):
-            raise UnsupportedError(f"output {edge.port} of {edge.node!r} cannot be computed")
-    return [found[edge.port] for edge, found in zip(edges, results, strict=True)]
+        yield from self._await(frame.entries)
+        if key not in self._known:
+            with _blaming(proto):
+                initial = self.read(frame.initial)
+                self._known[key] = self._importer.repeat(initial, partial(run, [frame.test]), partial(run, frame.next))
+        return [self._known[key][place]]

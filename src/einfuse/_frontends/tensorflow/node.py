@@ -17,11 +17,15 @@ _T = TypeVar("_T")
 _REQUIRED: Any = object()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TensorList:
-    """A list or a `TensorArray`, which exists only while compiling. None has not been written."""
+    """A list or a `TensorArray`: `rows` if it has any, and then the `writes`, each of places and their values."""
 
-    items: tuple[Tensor | None, ...]
+    length: Index
+    rows: Tensor | None = None
+    writes: tuple[tuple[Tensor, Tensor], ...] = ()
+    grows: bool = False
+    is_changing: bool = False  # in a loop, which knows only the writes of its own trip
 
 
 Value = Tensor | TensorList
@@ -87,16 +91,24 @@ class Node:
         """The one element of an input, read when the graph runs."""
         return self._single(place)[[0] * self.input(place).rank]
 
-    def indices(self, place: int, count: int | None = None) -> list[Index]:
-        """The elements of an input that gives extents or positions."""
-        found = self.values.indices(self.input(place))
+    def _counted(self, place: int, count: int | None, found: list[_T]) -> list[_T]:
         if count not in (None, len(found)):
             raise ProgramError(f"input {place} has {len(found)} elements instead of {count}")
         return found
 
+    def entries(self, place: int, count: int | None = None) -> list[Expr]:
+        return self._counted(place, count, self.values.expressions(self.input(place)))
+
+    def extents(self, place: int, count: int | None = None) -> list[Index]:
+        """The elements of an input. Those that come from data must not be negative."""
+        return list(map(self.values.extent, self.entries(place, count)))
+
+    def offsets(self, place: int, count: int | None = None) -> list[Index]:
+        return [self.values.known(entry) or self.values.offset(entry) for entry in self.entries(place, count)]
+
     def numbers(self, place: int, count: int | None = None) -> list[int]:
         """The elements of an input that must be constant."""
-        return list(map(self.values.number, self.indices(place, count)))
+        return self._counted(place, count, list(map(self.values.number, self.values.indices(self.input(place)))))
 
     def number(self, place: int) -> int:
         return self.numbers(place, 1)[0]

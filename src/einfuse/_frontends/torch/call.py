@@ -97,6 +97,12 @@ def is_view(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
+def base_of(node: torch.fx.Node) -> torch.fx.Node:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
 def fixed(value: Value) -> Any:
     """An argument that must be a plain number."""
     if isinstance(value, Tensor) or (isinstance(value, Index) and value.value is None):

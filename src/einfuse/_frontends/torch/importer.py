@@ -22,11 +22,12 @@ from einfuse._ops.views import reshape
 from einfuse._tensor.ir import Input, Shape, Tensor
 
 _DESCRIBE_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_PRIMITIVES = {torch.ops.prims.convert_element_type.default}  # of those outside ATen
 _signature = functools.cache(inspect.signature)
 
 
 def converter_for(target: Any) -> Callable[..., Any] | None:
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, torch._ops.OpOverload) or (target.namespace != "aten" and target not in _PRIMITIVES):
         return None
     return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.overloadpacket.__name__)
 
@@ -36,12 +37,12 @@ def scalar_type(value: Any) -> DType:
 
 
 class Importer:
-    """`bases` has, for each converted view, the node whose memory it is. `reshaped` leads from a reshape back."""
+    """`views` are those that were converted all the way from their bases. `reshaped` leads from a reshape back."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.g, self.sizes = Builder(), sizes
         self.values: dict[Node, Any] = {}
-        self.bases: dict[Node, Node] = {}
+        self.views: set[Node] = set()
         self.reshaped: dict[Tensor, Tensor] = {}
 
     def shape(self, tensor: torch.Tensor) -> Shape:
@@ -69,8 +70,8 @@ class Importer:
             self.values[node] = self.values[node.args[0]][node.args[1]]
         else:
             self.values[node] = self._operator(node)
-        if is_view(node):
-            self.bases[node] = self.bases.get(node.args[0], node.args[0])
+        if is_view(node) and (node.args[0] in self.views or not is_view(node.args[0])):
+            self.views.add(node)
 
     def _operator(self, node: Node) -> Tensor | list[Tensor]:
         convert, examples = converter_for(node.target), tree_leaves(node.meta.get("val"))

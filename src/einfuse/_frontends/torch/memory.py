@@ -66,4 +66,4 @@ def as_array(tensor: torch.Tensor) -> Array:
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     if dtype == torch.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(dtype)
-    return torch.from_numpy(array)
+    return torch.from_numpy(array) if array.size else torch.empty(array.shape, dtype=dtype)

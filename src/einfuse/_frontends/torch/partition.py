@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from einfuse._base.errors import Error, UnsupportedError
-from einfuse._frontends.torch.call import is_view
+from einfuse._frontends.torch.call import base_of, is_view
 from einfuse._frontends.torch.importer import Importer, converter_for
 from einfuse._frontends.torch.memory import axis_order
 from einfuse._frontends.torch.piece import Piece
@@ -77,7 +77,7 @@ def _read_symbols(graph: Graph, node: Node, after: Node, sources: dict[Any, Node
 
 def _try_converting(graph: Graph, sources: dict[Any, Node]) -> tuple[set[Node], list[str]]:
     importer, supported, refusals = Importer(Sizes()), set(), list[str]()
-    reads_memory = any("as_strided" in str(node.target) for node in graph.nodes)
+    exposed = {base_of(node.args[0]) for node in graph.nodes if "as_strided" in str(node.target)}
     for node in graph.nodes:
         tensors = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
         is_part = node.target is operator.getitem
@@ -88,7 +88,7 @@ def _try_converting(graph: Graph, sources: dict[Any, Node]) -> tuple[set[Node], 
                 symbols = _symbols([node, *node.all_input_nodes]) if converter_for(node.target) else []
                 if any(symbol not in sources or sources[symbol] > node for symbol in symbols):
                     raise UnsupportedError("a size depends on data")
-                if reads_memory and not is_view(node) and not all(map(_fills_memory, tensors)):
+                if node in exposed and not all(map(_fills_memory, tensors)):
                     raise UnsupportedError("its result has gaps that as_strided may read")
             importer.convert(node)
             supported.add(node)

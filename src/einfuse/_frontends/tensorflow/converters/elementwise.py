@@ -107,3 +107,9 @@ def _cast(g: Builder, node: Node) -> Tensor:
 @converts("PlaceholderWithDefault ReadVariableOp LoopCond NextIteration NoOp")
 def _identity(g: Builder, node: Node) -> Sequence[Value]:
     return node.inputs
+
+
+@converts("Enter Switch")
+def _pass_on(g: Builder, node: Node) -> Sequence[Value]:
+    """`Merge` and `Exit` make the branch or the loop."""
+    return [node.inputs[0]] * 2

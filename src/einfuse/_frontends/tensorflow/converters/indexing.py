@@ -6,7 +6,7 @@ from functools import partial
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._frontends.tensorflow.node import Node, converts
-from einfuse._ops import indexing, reductions, views
+from einfuse._ops import indexing, reductions, selection, sorting, views
 from einfuse._ops.broadcast import cast
 from einfuse._ops.builder import Builder, axis_of
 from einfuse._ops.generators import full
@@ -43,7 +43,7 @@ def _gather_nd(g: Builder, node: Node) -> Tensor:
 
 @converts("ScatterNd")
 def _scatter_nd(g: Builder, node: Node) -> Tensor:
-    zeros = full(g, node.indices(2), build.const(0, node.input(1).dtype))
+    zeros = full(g, node.extents(2), build.const(0, node.input(1).dtype))
     return indexing.scatter_nd(g, zeros, from_front_only(g, node.x), node.input(1), Reducer.SUM)
 
 
@@ -55,7 +55,7 @@ def _tensor_scatter(g: Builder, node: Node) -> Tensor:
 
 @converts("OneHot")
 def _one_hot(g: Builder, node: Node) -> Tensor:
-    indices, (depth,) = from_front_only(g, node.x), node.indices(1, 1)
+    indices, (depth,) = from_front_only(g, node.x), node.extents(1, 1)
     return indexing.one_hot(g, indices, depth, node.get("axis", -1), node.scalar(3), node.scalar(2))
 
 
@@ -82,3 +82,22 @@ def _arg_extreme(g: Builder, node: Node) -> Tensor:
 def _cumulative(g: Builder, node: Node) -> Tensor:
     reducer = _REDUCERS[node.operator[3:].title()]
     return cumulative(g, node.x, node.number(1), reducer, node.get("exclusive", False), node.get("reverse", False))
+
+
+@converts("TopKV2")
+def _top_k(g: Builder, node: Node) -> list[Tensor]:
+    values, places = sorting.top_k(g, node.x, node.extents(1, 1)[0], -1, largest=True)
+    return [values, cast(g, places, node.dtype("index_type", DType.INT32))]
+
+
+@converts("Where")
+def _where(g: Builder, node: Node) -> Tensor:
+    return views.transpose(g, selection.nonzero(g, node.x), [1, 0])
+
+
+@converts("NonMaxSuppressionV2 NonMaxSuppressionV3")
+def _suppress(g: Builder, node: Node) -> Tensor:
+    boxes, scores = views.unsqueeze(g, node.x, [0]), views.unsqueeze(g, node.input(1), [0, 1])
+    threshold = node.scalar(4) if node.operator.endswith("V3") else None
+    rows = selection.non_max_suppression(g, boxes, scores, node.extents(2, 1)[0], node.scalar(3), threshold, False)
+    return g.compute("box", rows.shape[:1], lambda i: build.cast(rows[i[0], 2], DType.INT32))

@@ -1,14 +1,15 @@
 """Matrix products, softmax, the norms and the fused LSTM cells."""
 
+from collections.abc import Sequence
+
 from einfuse._expr import build
-from einfuse._frontends.tensorflow.converters.shapes import stack, unstack
+from einfuse._expr.index import ZERO
 from einfuse._frontends.tensorflow.converters.windows import channels_first
 from einfuse._frontends.tensorflow.node import Node, converts
-from einfuse._ops import assembly, contractions, normalization, scalars, views
+from einfuse._ops import assembly, contractions, control, indexing, normalization, scalars, views
 from einfuse._ops.broadcast import apply, cast, elementwise
 from einfuse._ops.builder import Builder, check_rank
 from einfuse._ops.einsum import einsum
-from einfuse._ops.generators import full
 from einfuse._ops.scalars import add, mul, sigmoid
 from einfuse._tensor.ir import Tensor
 
@@ -82,11 +83,16 @@ def _lstm_cell(g: Builder, node: Node) -> list[Tensor]:
 
 @converts("BlockLSTM BlockLSTMV2")
 def _lstm(g: Builder, node: Node) -> list[Tensor]:
-    x, cell, hidden = node.operands[1:4]
+    x, (length,) = node.input(1), node.extents(0, 1)
     check_rank(x, 3, 3)
-    steps, length = [], node.number(0)
-    for time, row in enumerate(unstack(g, x, 0, node.values.number(x.shape[0]))):
-        blank = [full(g, cell.shape, build.const(0, x.dtype))] * 7
-        steps.append(_lstm_step(g, node, row, cell, hidden) if time < length else blank)
-        cell, hidden = steps[-1][1], steps[-1][-1]
-    return [stack(g, series, 0) for series in zip(*steps, strict=True)]
+    g.require(x.shape[0] - length, "a sequence of {} has no {} steps", x.shape[0], length)
+
+    def step(trip: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        results = _lstm_step(g, node, indexing.row(g, x, trip), states[0], states[1])
+        return [results[1], results[-1], *results]
+
+    stacks, widths = (
+        control.loop(g, length, node.operands[2:4], step)[2:],
+        [(ZERO, x.shape[0] - length), *[(ZERO, ZERO)] * 2],
+    )
+    return [assembly.pad(g, stack, widths, build.const(0, x.dtype)) for stack in stacks]

@@ -1,87 +1,75 @@
-"""Lists of tensors and `TensorArray`s, whose lengths and indices are known once loops are unrolled.
+"""Lists of tensors and `TensorArray`s. An array's contents travel as its `flow`, the last input of its operators."""
 
-An array's contents travel as its `flow`, which is the last input of each of its operators.
-"""
-
-from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from einfuse._base.dtypes import DType
-from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._base.errors import UnsupportedError
 from einfuse._expr import build
-from einfuse._frontends.tensorflow.converters.shapes import stack, unstack
+from einfuse._expr.index import Index, maximum
 from einfuse._frontends.tensorflow.node import Node, TensorList, converts
+from einfuse._ops import indexing, reductions, subscripts
 from einfuse._ops.builder import Builder, check_rank
 from einfuse._ops.generators import full
-from einfuse._tensor.ir import Tensor
-
-_LONGEST = 1 << 16
-
-
-def _items(node: Node) -> tuple[Tensor | None, ...]:
-    return node.value(-1 if "Array" in node.operator else 0, TensorList).items
+from einfuse._ops.scalars import add, number
+from einfuse._ops.subscripts import from_front_only
+from einfuse._tensor.ir import Reducer, Tensor
 
 
-def _rows(g: Builder, node: Node, x: Tensor) -> list[Tensor]:
-    check_rank(x, 1)
-    return unstack(g, x, 0, node.values.number(x.shape[0]))
+def _list(node: Node) -> TensorList:
+    return node.value(-1 if "Array" in node.operator else 0, TensorList)
 
 
-def _written(items: Sequence[Tensor | None], changes: Iterable[tuple[int, Tensor | None]]) -> TensorList:
-    new = list(items)
-    for place, item in changes:
-        if not 0 <= place < _LONGEST:
-            raise UnsupportedError(f"a list cannot have an item {place}")
-        new += [None] * (place + 1 - len(new))
-        new[place] = item
-    return TensorList(tuple(new))
+def _length(g: Builder, node: Node) -> Index:
+    items = _list(node)
+    length = items.length
+    if items.grows and items.is_changing:
+        raise UnsupportedError("the length of a list is read in the loop that grows it")
+    for places, _ in items.writes if items.grows else ():
+        last = reductions.reduce(g, places, range(places.rank), Reducer.MAX)
+        length = maximum(length, node.values.count(add(node.values.expressions(last)[0], 1)))
+    return length
 
 
-def _read(g: Builder, node: Node, places: Iterable[int]) -> list[Tensor]:
+def _rows(g: Builder, node: Node) -> Tensor:
     """An item that was never written is zeros."""
-    items = _items(node)
-    if (example := next(filter(None, items), None)) is None:
-        raise UnsupportedError("a list is read before anything is written to it")
-    if wrong := [place for place in places if not 0 <= place < len(items)]:
-        raise ProgramError(f"a list of {len(items)} has no item {wrong[0]}")
-    return [items[place] or full(g, example.shape, build.const(0, example.dtype)) for place in places]
+    items = _list(node)
+    rows = items.rows
+    for places, values in items.writes:
+        rows = rows or full(g, [_length(g, node), *values.shape[places.rank :]], build.const(0, values.dtype))
+        rows = subscripts.assign(g, rows, {0: from_front_only(g, places)}, values, None)
+    if rows is None or items.is_changing:
+        raise UnsupportedError("a list is read before anything is written to it, or in the loop that writes it")
+    return rows
 
 
-@converts("TensorListReserve TensorArrayV3 EmptyTensorList")
+@converts("TensorListReserve TensorArrayV3")
 def _new(g: Builder, node: Node) -> list[TensorList]:
-    count = 0 if node.operator == "EmptyTensorList" else node.number(-1)
-    return [_written([], [(count - 1, None)] if count else [])] * (2 if "Array" in node.operator else 1)
+    return [TensorList(node.extents(-1, 1)[0], grows=node.get("dynamic_size", False))] * 2
 
 
 @converts("TensorListFromTensor")
 def _from_tensor(g: Builder, node: Node) -> TensorList:
-    return TensorList(tuple(_rows(g, node, node.x)))
+    check_rank(node.x, 1)
+    return TensorList(node.x.shape[0], node.x)
 
 
-@converts("TensorArrayScatterV3")
-def _scatter(g: Builder, node: Node) -> TensorList:
-    return _written(_items(node), zip(node.numbers(1), _rows(g, node, node.input(2)), strict=True))
+@converts("TensorListSetItem TensorArrayWriteV3 TensorArrayScatterV3")
+def _write(g: Builder, node: Node) -> TensorList:
+    items = _list(node)
+    grows = items.grows or node.get("resize_if_index_out_of_bounds", False)
+    return replace(items, writes=(*items.writes, (node.input(1), node.input(2))), grows=grows)
 
 
-@converts("TensorListSetItem TensorArrayWriteV3")
-def _set(g: Builder, node: Node) -> TensorList:
-    return _written(_items(node), [(node.number(1), node.input(2))])
+@converts("TensorListGetItem TensorArrayReadV3 TensorListGather TensorArrayGatherV3")
+def _read(g: Builder, node: Node) -> Tensor:
+    return indexing.gather(g, _rows(g, node), from_front_only(g, node.input(1)), 0)
 
 
-@converts("TensorListPushBack")
-def _append(g: Builder, node: Node) -> TensorList:
-    return TensorList((*_items(node), node.input(1)))
-
-
-@converts("TensorListGetItem TensorArrayReadV3")
-def _get(g: Builder, node: Node) -> Tensor:
-    return _read(g, node, [node.number(1)])[0]
-
-
-@converts("TensorListStack TensorListGather TensorArrayGatherV3")
+@converts("TensorListStack")
 def _stack(g: Builder, node: Node) -> Tensor:
-    return stack(g, _read(g, node, node.numbers(1) if "Gather" in node.operator else range(len(_items(node)))), 0)
+    return _rows(g, node)
 
 
 @converts("TensorListLength TensorArraySizeV3")
-def _length(g: Builder, node: Node) -> Tensor:
-    return full(g, [], build.const(len(_items(node)), DType.INT32))
+def _size(g: Builder, node: Node) -> Tensor:
+    return full(g, [], number(_length(g, node), DType.INT32))

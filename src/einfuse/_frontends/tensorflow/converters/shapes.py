@@ -1,14 +1,12 @@
 """Constants, sizes, and operators that move elements without changing them."""
 
-from collections.abc import Sequence
-
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Index, ceil_div, maximum, minimum, product
 from einfuse._frontends.tensorflow.files import array_of
 from einfuse._frontends.tensorflow.node import Node, converts
-from einfuse._ops import assembly, generators, subscripts, views
+from einfuse._ops import assembly, generators, random, subscripts, views
 from einfuse._ops.broadcast import cast, check_broadcasts_to, expand
 from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank, clamp, is_positive
 from einfuse._ops.scalars import div, number, sub
@@ -33,7 +31,7 @@ def _size(g: Builder, node: Node) -> Tensor:
 
 @converts("Fill")
 def _fill(g: Builder, node: Node) -> Tensor:
-    return generators.full(g, node.indices(0), node.scalar(1))
+    return generators.full(g, node.extents(0), node.scalar(1))
 
 
 @converts("ZerosLike OnesLike")
@@ -44,16 +42,22 @@ def _like(g: Builder, node: Node) -> Tensor:
 @converts("Range")
 def _range(g: Builder, node: Node) -> Tensor:
     if node.x.dtype.is_integer:
-        return generators.integer_range(g, node.indices(0, 1)[0], node.indices(1, 1)[0], node.number(2), node.x.dtype)
-    start, end, step = (node.values.elements(x)[0] for x in node.operands)
-    return generators.float_range(
-        g, start, step, maximum(node.values.index(build.apply("ceil", div(sub(end, start), step))), 0)
-    )
+        return generators.integer_range(g, node.offsets(0, 1)[0], node.offsets(1, 1)[0], node.number(2), node.x.dtype)
+    start, end, step = (node.entries(place, 1)[0] for place in range(3))
+    return generators.progression(g, start, step, node.values.count(build.apply("ceil", div(sub(end, start), step))))
+
+
+@converts("RandomUniform RandomStandardNormal")
+def _random(g: Builder, node: Node) -> Tensor:
+    """Seeds make the numbers repeatable, though not the same as TensorFlow's."""
+    draw = random.uniform if node.operator == "RandomUniform" else random.normal
+    seed = node.get("seed", 0) << 32 ^ node.get("seed2", 0)
+    return draw(g, node.extents(0), node.dtype("dtype", DType.FLOAT32), 0, 1, seed or None)
 
 
 @converts("Reshape")
 def _reshape(g: Builder, node: Node) -> Tensor:
-    return views.reshape(g, node.x, node.indices(1))
+    return views.reshape(g, node.x, node.extents(1))
 
 
 @converts("Squeeze")
@@ -73,13 +77,13 @@ def _transpose(g: Builder, node: Node) -> Tensor:
 
 @converts("BroadcastTo")
 def _broadcast(g: Builder, node: Node) -> Tensor:
-    check_broadcasts_to(g, node.x.shape, node.indices(1))
-    return expand(g, node.x, node.indices(1))
+    check_broadcasts_to(g, node.x.shape, node.extents(1))
+    return expand(g, node.x, node.extents(1))
 
 
 @converts("Tile")
 def _tile(g: Builder, node: Node) -> Tensor:
-    return views.tile(g, node.x, node.indices(1))
+    return views.tile(g, node.x, node.extents(1))
 
 
 @converts("ReverseV2")
@@ -94,22 +98,16 @@ def _concat(g: Builder, node: Node) -> Tensor:
     return assembly.concat(g, node.operands[:-1], node.number(-1))
 
 
-def stack(g: Builder, items: Sequence[Tensor], axis: int) -> Tensor:
-    return assembly.concat(g, [views.unsqueeze(g, item, [axis]) for item in items], axis)
-
-
-def unstack(g: Builder, x: Tensor, axis: int, count: int) -> list[Tensor]:
-    return [views.squeeze(g, piece, [axis]) for piece in views.split(g, x, axis, [ONE] * count)]
-
-
 @converts("Pack")
 def _pack(g: Builder, node: Node) -> Tensor:
-    return stack(g, node.operands, node.get("axis", 0))
+    axis = node.get("axis", 0)
+    return assembly.concat(g, [views.unsqueeze(g, item, [axis]) for item in node.operands], axis)
 
 
 @converts("Unpack")
 def _unpack(g: Builder, node: Node) -> list[Tensor]:
-    return unstack(g, node.x, node.get("axis", 0), node.get("num"))
+    axis = node.get("axis", 0)
+    return [views.squeeze(g, piece, [axis]) for piece in views.split(g, node.x, axis, [ONE] * node.get("num"))]
 
 
 @converts("Split")
@@ -121,7 +119,7 @@ def _split(g: Builder, node: Node) -> list[Tensor]:
 
 @converts("SplitV")
 def _split_unevenly(g: Builder, node: Node) -> list[Tensor]:
-    extents, axis = node.indices(1), axis_of(node.number(2), node.x.rank)
+    extents, axis = node.extents(1), axis_of(node.number(2), node.x.rank)
     rest = node.x.shape[axis] - 1 - sum(extents, ZERO)
     return views.split(g, node.x, axis, [rest if extent.value == -1 else extent for extent in extents])
 
@@ -129,7 +127,7 @@ def _split_unevenly(g: Builder, node: Node) -> list[Tensor]:
 @converts("Slice")
 def _slice(g: Builder, node: Node) -> Tensor:
     x = node.x
-    for axis, (start, size) in enumerate(zip(node.indices(1, x.rank), node.indices(2, x.rank), strict=True)):
+    for axis, (start, size) in enumerate(zip(node.extents(1, x.rank), node.extents(2, x.rank), strict=True)):
         size = x.shape[axis] - start if size.value == -1 else size
         for room in (start, size, x.shape[axis] - start - size):
             g.require(room, "cannot take {} elements from {} on in an axis of {}", size, start, x.shape[axis])
@@ -141,7 +139,7 @@ def _slice(g: Builder, node: Node) -> Tensor:
 def _strided_slice(g: Builder, node: Node) -> Tensor:
     """Each entry is one subscript of NumPy's, and bit `k` of each mask says what kind entry `k` is."""
     x, steps, axis = node.x, node.numbers(3), 0
-    starts, ends = node.indices(1, len(steps)), node.indices(2, len(steps))
+    starts, ends = node.offsets(1, len(steps)), node.offsets(2, len(steps))
 
     def has(mask: str, entry: int) -> bool:
         return bool(node.get(f"{mask}_mask", 0) >> entry & 1)
@@ -176,7 +174,7 @@ def _python_slice(g: Builder, x: Tensor, axis: int, start: Index | None, end: In
 
 
 def _widths(node: Node, place: int, count: int) -> list[tuple[Index, Index]]:
-    pads = node.indices(place, 2 * count)
+    pads = node.extents(place, 2 * count)
     return list(zip(pads[::2], pads[1::2], strict=True))
 
 
@@ -202,7 +200,7 @@ def _mirror_pad(g: Builder, node: Node) -> Tensor:
 
 @converts("SpaceToBatchND")
 def _space_to_batch(g: Builder, node: Node) -> Tensor:
-    blocks = node.indices(1)
+    blocks = node.extents(1)
     count = len(blocks)
     check_rank(node.x, count + 1)
     widths = [(ZERO, ZERO), *_widths(node, 2, count), *[(ZERO, ZERO)] * (node.x.rank - count - 1)]
@@ -215,7 +213,7 @@ def _space_to_batch(g: Builder, node: Node) -> Tensor:
 
 @converts("BatchToSpaceND")
 def _batch_to_space(g: Builder, node: Node) -> Tensor:
-    x, blocks = node.x, node.indices(1)
+    x, blocks = node.x, node.extents(1)
     count, batch = len(blocks), x.shape[0] // product(blocks)
     check_rank(x, count + 1)
     apart = views.reshape(g, x, [*blocks, batch, *x.shape[1:]])

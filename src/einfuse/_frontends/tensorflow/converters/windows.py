@@ -71,7 +71,7 @@ def _conv(g: Builder, node: Node) -> Tensor:
 
 @converts("Conv2DBackpropInput Conv3DBackpropInputV2")
 def _conv_transpose(g: Builder, node: Node) -> Tensor:
-    (x, restore), sizes = channels_first(g, node, node.input(2)), node.indices(0)
+    (x, restore), sizes = channels_first(g, node, node.input(2)), node.extents(0)
     w = _filters(g, node.input(1), x.rank)
     _, channels, *extents = (
         [sizes[axis] for axis in _order(node, x.rank)] if len(sizes) > 2 else [ZERO, w.shape[1], *sizes]
@@ -105,7 +105,7 @@ def _resize(g: Builder, node: Node) -> Tensor:
     transform = resize.align_corners if is_aligned else resize.asymmetric
     if node.get("half_pixel_centers", False):
         transform = resize.tensorflow_half_pixel if is_nearest else resize.half_pixel
-    axes = zip((1, 2), g.resolve(x.shape[1:3]), node.indices(1, 2), strict=True)
+    axes = zip((1, 2), g.resolve(x.shape[1:3]), node.extents(1, 2), strict=True)
     samplings = {axis: transform(n, size, resize.Ratio.of(size, n)) for axis, n, size in axes}
     if is_nearest:
         return resize.resize_nearest(g, x, samplings, "round_prefer_ceil" if is_aligned else "floor")

@@ -133,8 +133,8 @@ def _where(c: Call, condition: Tensor, a: Value, b: Value) -> Tensor:
     return elementwise(c.g, "where", select, c.tensor(condition, DType.BOOL), c.tensor(a), c.tensor(b))
 
 
-@converts("alias clone detach _to_copy lift_fresh_copy")
-def _identity(c: Call, x: Tensor) -> Tensor:
+@converts("alias clone detach _to_copy lift_fresh_copy convert_element_type")
+def _identity(c: Call, x: Tensor, *_: object) -> Tensor:
     return x
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from einfuse._expr import build
-from einfuse._expr.index import product
-from einfuse._frontends.torch.call import Call, Value, axes, converts
+from einfuse._expr.index import ONE, as_index, product
+from einfuse._frontends.torch.call import Call, Int, Value, axes, converts
 from einfuse._frontends.torch.converters.indexing import with_an_axis
-from einfuse._ops import reductions, views
+from einfuse._ops import reductions, sorting, views
 from einfuse._ops.broadcast import apply
 from einfuse._ops.scalars import div, relu, sub
 from einfuse._ops.scans import cumulative
@@ -62,3 +62,13 @@ def _extreme(c: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
 @converts("cumsum cumprod")
 def _cumulative(c: Call, x: Tensor, dim: int) -> Tensor:
     return cumulative(c.g, with_an_axis(c, c.tensor(x)), dim, _REDUCERS[c.name], exclusive=False, reverse=False)
+
+
+@converts("topk")
+def _top_k(c: Call, x: Tensor, count: Int, dim: int, largest: bool, is_sorted: bool) -> Sequence[Tensor]:
+    return sorting.top_k(c.g, with_an_axis(c, x), as_index(count) if x.rank else ONE, dim, largest)
+
+
+@converts("sort")
+def _sort(c: Call, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Sequence[Tensor]:
+    return _top_k(c, x, with_an_axis(c, x).shape[dim], dim, descending, True)

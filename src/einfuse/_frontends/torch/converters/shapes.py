@@ -8,7 +8,7 @@ from einfuse._base.errors import UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.index import ONE, Index, as_index, maximum
 from einfuse._expr.scalar import Expr
-from einfuse._frontends.torch.call import Call, Int, Value, axes, axis, converts, is_view
+from einfuse._frontends.torch.call import Call, Int, Value, axes, axis, base_of, converts
 from einfuse._frontends.torch.memory import axis_order
 from einfuse._ops import assembly, generators, subscripts, views
 from einfuse._ops.broadcast import expand
@@ -31,7 +31,7 @@ def _full(c: Call, *args: Value) -> Tensor:
 def _arange(c: Call, *args: Value) -> Tensor:
     start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
     wide = DType.FLOAT64 if c.dtype.is_float else DType.INT64
-    return generators.float_range(c.g, c.scalar(start, wide), c.scalar(step, wide), c.shape[0])
+    return generators.progression(c.g, c.scalar(start, wide), c.scalar(step, wide), c.shape[0])
 
 
 @converts("view _unsafe_view squeeze unsqueeze")
@@ -120,9 +120,10 @@ def _unfold(c: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 @converts("as_strided")
 def _as_strided(c: Call, _: Tensor, sizes: object, strides: Sequence[Int], offset: Int | None) -> Tensor:
     """The offset counts from the start of a storage, and where an input lies in its own is not known."""
-    base = c.importer.bases.get(c.node.args[0], c.node.args[0])
+    base = base_of(c.node)
+    is_within_reach = c.node.args[0] is base or c.node.args[0] in c.importer.views
     order, is_dense = axis_order(base.meta["val"])
-    if not is_dense or is_view(base) or (offset is not None and base.op != "call_function"):
+    if not is_dense or not is_within_reach or (offset is not None and base.op != "call_function"):
         raise UnsupportedError("it may read memory around its tensor")
     memory = views.reshape(c.g, views.transpose(c.g, c.importer.value(base), order), [-1])
     first, origin = (c.importer.sizes.index(node.meta["val"].storage_offset()) for node in (c.node, base))
