@@ -142,5 +142,42 @@ def torch_command(names: Names = None, threads: Threads = CORES, turns: Turns = 
         torch_compile.run(report, names, threads, turns)
 
 
+@app.command("search")
+def search_command(
+    names: Names = None,
+    seconds: Annotated[float, typer.Option(min=0, help="For each search from scratch; 0 leaves them out.")] = 60,
+    trials: Annotated[int, typer.Option(min=0, help="For evolution and for chance; 0 leaves them out.")] = 120,
+    seeds: Annotated[int, typer.Option(min=2)] = 3,
+    threads: Threads = CORES,
+    json: Json = None,
+) -> None:
+    """Search kernels without the analytic schedule, race evolution against chance, and test the cost model."""
+    from benchmarks import search
+
+    with Report(threads, json) as report:
+        if seconds:
+            search.from_scratch(report, _known(names or list(search.ALONE), search.KERNELS), seconds, threads)
+        if trials:
+            search.against_chance(report, _known(names or list(search.KERNELS), search.KERNELS), trials, seeds, threads)
+
+
+@app.command("tuning")
+def tuning_command(
+    folder: Folder,
+    names: Names = None,
+    seconds: Annotated[float, typer.Option(min=1, help="For each model, compilation included.")] = 120,
+    keep: Annotated[Path | None, typer.Option(exists=True, help="Keep the records in this folder.")] = None,
+    threads: Threads = CORES,
+    turns: Turns = TURNS,
+    json: Json = None,
+) -> None:
+    """Tune whole models, and race each against its default."""
+    from benchmarks import tuning
+
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        tuning.run(report, paths, seconds, threads, turns, keep)
+
+
 if __name__ == "__main__":
     app(prog_name="python -m benchmarks")

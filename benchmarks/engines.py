@@ -28,6 +28,7 @@ class Job:
     path: Path
     feeds: Feeds
     threads: int
+    records: Path | None = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -67,7 +68,7 @@ def openvino(job: Job) -> Run:
 def einfuse(job: Job, pinned: bool = True) -> Run:
     import einfuse
 
-    module = einfuse.compile(job.path, shapes=job.shapes if pinned else None, threads=job.threads)
+    module = einfuse.compile(job.path, shapes=job.shapes if pinned else None, threads=job.threads, records=job.records)
     return lambda: list(module.run(job.feeds).values())
 
 
