@@ -44,7 +44,7 @@ def _range(g: Builder, node: Node) -> Tensor:
     if node.x.dtype.is_integer:
         return generators.integer_range(g, node.offsets(0, 1)[0], node.offsets(1, 1)[0], node.number(2), node.x.dtype)
     start, end, step = (node.entries(place, 1)[0] for place in range(3))
-    return generators.progression(g, start, step, node.values.count(build.apply("ceil", div(sub(end, start), step))))
+    return generators.float_range(g, start, step, node.values.count(build.apply("ceil", div(sub(end, start), step))))
 
 
 @converts("RandomUniform RandomStandardNormal")

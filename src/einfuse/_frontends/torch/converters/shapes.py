@@ -31,7 +31,7 @@ def _full(c: Call, *args: Value) -> Tensor:
 def _arange(c: Call, *args: Value) -> Tensor:
     start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
     wide = DType.FLOAT64 if c.dtype.is_float else DType.INT64
-    return generators.progression(c.g, c.scalar(start, wide), c.scalar(step, wide), c.shape[0])
+    return generators.float_range(c.g, c.scalar(start, wide), c.scalar(step, wide), c.shape[0])
 
 
 @converts("view _unsafe_view squeeze unsqueeze")
