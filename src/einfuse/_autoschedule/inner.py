@@ -7,6 +7,7 @@ from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.script import Loops, Script, address_of, extents_of, is_constant, stride_of
 from einfuse._autoschedule.tiles import CHAINS, Tile, is_window
 from einfuse._expr.index import Axis
+from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack
 from einfuse._tensor.ir import Stage, tensor_of
@@ -96,16 +97,20 @@ def unrolled_steps(stage: Stage, tile: Tile, products: int) -> int:
     depth = stage.reduce_axes[-1].extent.value
     if instructions(stage.body) > 4:
         return 1
+    # The steps of a window share loads, and keeping those in registers would spill the totals.
+    shares = tile.row is not None and any(_overlaps(stage, read, tile.row, tile.rows) for read in stage.reads)
     if depth is not None and is_window(stage):
-        # The steps of a window share loads, and keeping those in registers would spill the totals.
-        shares = tile.row is not None and any(
-            0 < stride_of(address, stage.axes[tile.row]) < depth * stride_of(address, stage.reduce_axes[-1])
-            and stride_of(address, stage.reduce_axes[-1]) <= tile.rows * stride_of(address, stage.axes[tile.row])
-            for address in map(address_of, stage.reads)
-        )
         return depth if depth * products <= _PRODUCTS_AN_ITERATION * (1 if shares else 3) // 2 else 1
+    if shares and products > _PRODUCTS_AN_ITERATION // 8:
+        return 1
     steps = 4 if 4 * products <= _PRODUCTS_AN_ITERATION else 2
     return steps if depth is None or depth % steps == 0 or depth > 16 * steps else 1
+
+
+def _overlaps(stage: Stage, read: Read, row: int, rows: int) -> bool:
+    """Whether one row of a tile reads, a few steps later, what another does."""
+    by_row, by_step = (stride_of(address_of(read), axis) for axis in (stage.axes[row], stage.reduce_axes[-1]))
+    return 0 < by_row < min(extents_of(stage)[-1], 4) * by_step and by_step <= rows * by_row
 
 
 def _pack_strided_constants(script: Script, name: str, tile: Tile) -> None:

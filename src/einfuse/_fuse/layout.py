@@ -12,7 +12,7 @@ from einfuse._expr.scalar import Read
 from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, indices_of, tensor_of
 from einfuse._tensor.patterns import column_axes, consumers_of, estimate, reduced_reads
 
-_LONGEST_WINDOW = 8
+_LONGEST_WINDOW = 16
 _CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of the first-level cache
 
 
