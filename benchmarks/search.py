@@ -55,10 +55,12 @@ def _task(name: str, threads: int) -> Task:
     return Task(kernel, settings.target, threads)
 
 
-def _search(machine: LocalMachine, task: Task, seed: int, evolve: bool, go_on: Callable[[int], bool]) -> Trials:
+def _search(machine: LocalMachine, task: Task, seed: int, evolve: bool, done: Callable[[int], float]) -> Trials:
+    """`done` is the share of the budget that is spent. As in a real search, the last quarter is a descent."""
     evolution, trials = Evolution(task, CostModel(), random.Random(seed), analytic=False), Trials()
-    while go_on(len(trials)):
-        candidates = evolution.propose(_ROUND) if evolve else evolution.sample(4 * _ROUND)[:_ROUND]
+    while (spent := done(len(trials))) < 1:
+        propose = evolution.propose if spent < 0.75 else evolution.descend
+        candidates = propose(_ROUND) if evolve else evolution.sample(4 * _ROUND)[:_ROUND]
         for candidate, outcome in zip(candidates, machine.try_all(task, [x.steps for x in candidates]), strict=True):
             evolution.observe(candidate, outcome.ratio)
             trials.append((candidate, outcome.ratio))
@@ -76,7 +78,7 @@ def _winner(machine: LocalMachine, task: Task, trials: Trials) -> Outcome:
 def from_scratch(report: Report, names: Sequence[str], seconds: float, threads: int) -> None:
     def row(name: str) -> Row:
         task, start = _task(name, threads), time.monotonic()
-        trials = _search(machine, task, 0, True, lambda _: time.monotonic() - start < seconds)
+        trials = _search(machine, task, 0, True, lambda _: (time.monotonic() - start) / seconds)
         rate, winner = len(trials) / (time.monotonic() - start), _winner(machine, task, trials)
         return {"name": name, "default": winner.default_seconds, "rate": rate, "speedup": 1 / winner.ratio}
 
@@ -94,7 +96,7 @@ def against_chance(report: Report, names: Sequence[str], trials: int, seeds: int
         for name, seed in itertools.product(names, range(seeds)):
             task, speeds = _task(name, threads), {}
             for evolve in (False, True):
-                found = runs[name, seed, evolve] = _search(machine, task, seed, evolve, lambda done: done < trials)
+                found = runs[name, seed, evolve] = _search(machine, task, seed, evolve, lambda count: count / trials)
                 speeds[evolve] = 1 / _winner(machine, task, found).ratio
             gain = speeds[True] / speeds[False]
             yield {"name": f"{name}, seed {seed}", "random": speeds[False], "evolution": speeds[True], "gain": gain}

@@ -16,6 +16,7 @@ from einfuse._search.sketches import draw_sketch
 from einfuse._search.task import Task
 
 _PARENTS = 6
+_EARLY_TRIALS = 24  # after which the share of fresh stock has fallen from a half to a quarter
 _GENERATIONS = 2
 _DRAWS_A_TRIAL = 4  # in each generation
 _SHARE_BY_CHANCE = 0.1
@@ -56,11 +57,11 @@ class Evolution:
             self.model.add(self.task.key, candidate.features, ratio)
 
     def propose(self, count: int) -> list[Candidate]:
-        """Seeds; then offspring of the fastest; then fresh stock, more of it while the fastest are poor."""
+        """Seeds; then fresh stock, less of it as time goes on; then offspring of the fastest."""
         parents = [candidate for ratio, candidate in self.measured[:_PARENTS] if ratio < float("inf")]
         chosen, self._seeds = self._seeds[:count], self._seeds[count:]
-        fresh = count if not parents else count // (4 if self.analytic and len(self._tried) > 1 else 2)
-        stock = self.sample(fresh * _DRAWS_A_TRIAL if not self.analytic else fresh) + self._variations(2 * fresh)
+        fresh = count if not parents else -(-count * _EARLY_TRIALS // (2 * _EARLY_TRIALS + 2 * len(self._tried)))
+        stock = self.sample(fresh * (1 if self.analytic else 3 * _DRAWS_A_TRIAL)) + self._variations(2 * fresh)
         stock += self._evolved(self._ranked(stock)[:_PARENTS], fresh * _DRAWS_A_TRIAL, 1)
         chosen += self._best(stock, fresh, chosen)
         offspring = self._evolved(parents, (count - len(chosen)) * _DRAWS_A_TRIAL, _GENERATIONS)

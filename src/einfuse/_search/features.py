@@ -102,11 +102,14 @@ class Describer:
         blocks = [b for b in nest.blocks if b.site or b.store or any(x.name not in constants for x in b.stage.operands)]
         described, total, scratch = [], 0.0, 0
         for block in reversed(blocks):
-            levels[block.name] = own = self._levels(nest, block, levels)
+            levels[block.name] = self._levels(nest, block, levels)
+        tiles = {block.name: levels[block.name].own for block in blocks if block.is_in_scratch}
+        for block in blocks:
+            own = levels[block.name]
             root = nest.root_of(block)
             tasks = prod(n for x, n in zip(root.loops, levels[root.name].trips, strict=True) if x.kind is Kind.PARALLEL)
             busy = tasks / -(-tasks // task.threads)
-            cycles, features = self._block(block, own)
+            cycles, features = self._block(block, own, tiles)
             described.append([cycles / busy, tasks, busy, *features])
             total += cycles / busy + _CYCLES_A_LAUNCH * (block is root)
             scratch += block.is_in_scratch * prod(own.boxes[own.own][: block.stage.rank]) * block.stage.dtype.bytes
@@ -165,7 +168,7 @@ class Describer:
             boxes.append(box)
         return _Levels(trips, boxes, own)
 
-    def _block(self, block: Block, levels: _Levels) -> tuple[float, list[float]]:
+    def _block(self, block: Block, levels: _Levels, tiles: dict[str, int]) -> tuple[float, list[float]]:
         """Cycles on one core, and features."""
         target, work, lanes = self.task.target, self._work(block.stage), self.task.lanes(block.stage)
         loops, trips, boxes = block.loops, levels.trips[levels.own :], levels.boxes[levels.own :]
@@ -202,7 +205,9 @@ class Describer:
             step = max(step, stores)
         length = trips[inner - 1] if inner else 1
         computing = (step + 0.5 + 4 / length + 2 * work.conditions) / prod(tile)
-        (l1, l1_held), (l2, l2_held) = self._traffic(levels, work, [target.l1_bytes * 3 // 4, target.l2_bytes * 3 // 4])
+        (l1, l1_held), (l2, l2_held) = self._traffic(
+            levels, work, tiles, [target.l1_bytes * 3 // 4, target.l2_bytes * 3 // 4]
+        )
         moving = (l1 / target.l2_rate + l2 / target.memory_rate / 3) / points
         uneven = prod(levels.trips) / points
         tails = sum(box[x.axis] % after[x.axis] > 0 for x, box, after in zip(loops, boxes, boxes[1:], strict=False))
@@ -217,17 +222,25 @@ class Describer:
         return points * each * (1 + (uneven - 1) / 4), features
 
     @staticmethod
-    def _traffic(levels: _Levels, work: _Work, capacities: list[int]) -> list[tuple[float, int]]:
-        """For each cache, the bytes brought into it, and those touched by the outermost loop that fits it."""
+    def _traffic(levels: _Levels, work: _Work, tiles: dict[str, int], capacities: list[int]) -> list[tuple[float, int]]:
+        """For each cache, the bytes brought into it, and those touched by the outermost loop that fits it.
+
+        `tiles` has the depth of each stage in scratch. Loops outside that use the same memory again.
+        """
         accesses, found = [*work.reads[:4], work.store], list[tuple[float, int]]()
-        depth, before = 0, list[int]()
-        sizes = [access.footprint(levels.boxes[0]) for access in accesses]
+        floors = [tiles.get(access.source, 0) for access in accesses]
+
+        def footprints(depth: int) -> list[int]:
+            return [x.footprint(levels.boxes[max(depth, floor)]) for x, floor in zip(accesses, floors, strict=True)]
+
+        depth, before = 0, footprints(0)
+        sizes = before
         for capacity in reversed(capacities):
             while sum(sizes) > capacity and depth < len(levels.trips):
                 depth += 1
                 if levels.trips[depth - 1] > 1:
-                    before, sizes = sizes, [access.footprint(levels.boxes[depth]) for access in accesses]
+                    before, sizes = sizes, footprints(depth)
             # What the loop just outside does not move stays in the cache.
-            moved = sum(before) * prod(levels.trips[: depth - 1]) if depth else sum(sizes)
-            found.insert(0, (moved, sum(sizes)))
+            moved = sum(size for size, floor in zip(before, floors, strict=True) if not floor or floor < depth)
+            found.insert(0, (moved * prod(levels.trips[: max(depth - 1, 0)]), sum(sizes)))
         return found

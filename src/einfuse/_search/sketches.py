@@ -57,6 +57,9 @@ class _Sketch:
     def __init__(self, task: Task, rng: random.Random) -> None:
         self.task, self.rng, self.script = task, rng, Script(task.kernel, task.target, task.threads)
         self.done: set[str] = set()
+        # Stages that share their outer axes may all be computed in the last of the loops over those, `rows`.
+        self.is_together = len(task.kernel.stages) > 1 and self.chance(0.6)
+        self.rows: Site | None = None
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
@@ -87,17 +90,21 @@ class _Sketch:
         stage, nest = block.stage, self.script.nest
         self.done.add(stage.name)
         sites = [] if block.store else sites_for(nest, block)
-        if sites and self.chance(0.7):
+        if sites and self.chance(0.95 if self.is_together else 0.6):
             site = sites[min(self.rng.randrange(len(sites)) for _ in range(2))]
+            if self.is_together and self.rows in sites and self.chance(0.9):
+                site = self.rows
             self.script.add(ComputeAt(stage.name, site.stage, site.loop))
         cores = self._finished_by(stage) if self.chance(0.9) else []
         self.done.update(core.name for core in cores)
-        tiling = self._tiling(cores[0] if cores else stage)
         loops, is_root = Loops(self.script, stage.name), self.script.nest[stage.name].site is None
+        tiling = self._tiling(cores[0] if cores else stage, is_root)
         parallel = self.rng.choice([len(tiling.levels[0]), 99, 99]) if is_root else 0
         outer = tiling.levels[: -1 if tiling.carried else None]
         for place, (axis, length) in enumerate(pair for level in outer for pair in level.items()):
             loops.cut(axis, length, Kind.PARALLEL if place < parallel else Kind.SERIAL)
+            if is_root and place + 1 == min(self.task.kernel.shared, stage.rank):
+                self.rows = loops.site
         for core in cores:
             assert loops.site is not None
             self.script.add(ComputeAt(core.name, stage.name, loops.site.loop))
@@ -133,7 +140,7 @@ class _Sketch:
 
         return min(range(len(extents)), key=cost, default=None)
 
-    def _tiling(self, stage: Stage) -> _Tiling:
+    def _tiling(self, stage: Stage, is_root: bool) -> _Tiling:
         rng, extents, lanes = self.rng, self.task.extents(stage), self.task.lanes(stage)
         vector, spatial = self._vector_axis(stage, extents), list(range(stage.rank))
         registers = {stage.axes.index(axis): extents[stage.axes.index(axis)] for axis in switch_axes(stage)[-2:]}
@@ -147,10 +154,11 @@ class _Sketch:
             registers[vector] = count * lanes
         has_reuse = bool(column_axes(stage))
         levels = [{axis: registers.get(axis, 1) for axis in spatial}]
-        for _ in range(rng.choice([1, 1, 2]) if has_reuse else rng.randrange(2)):
+        for _ in range(rng.choice([1, 1, 2] if has_reuse and is_root else [0, 0, 1] if not is_root else [0, 1, 1])):
             levels.insert(0, {axis: self._length(levels[0][axis], extents[axis]) for axis in spatial})
         if has_reuse:
-            levels = [dict(rng.sample(list(level.items()), len(level))) for level in levels]
+            kept = int(self.is_together)
+            levels[kept:] = [dict(rng.sample(list(level.items()), len(level))) for level in levels[kept:]]
         carried = None
         if stage.reducer and len(levels) > 1 and (vector or 0) < stage.rank and self.chance(0.25):
             carried = stage.rank, self._length(1, extents[stage.rank])
