@@ -1,9 +1,10 @@
 """Tunes a whole model within a budget of time: decisions about the graph, then kernels, then the proof of both."""
 
+import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,10 +96,8 @@ class Tuner:
             *self.machines.alone(functools.partial(sample_feeds, self.default, feeds)), strict=True
         )
         self.decisions = {key: value for key, value in self.earlier.decisions.items() if value is not None}
-        try:
+        with self._interruptible():
             self._decide()
-        except KeyboardInterrupt:
-            self.interrupted = True
         self._say("profiling")
         graph = self.builder.fuse({**self.decisions}) if self.decisions else self.default_graph
         decided = self.builder.link(graph) if self.decisions else self.default
@@ -106,11 +105,17 @@ class Tuner:
         (profile,) = self._race([decided], 0)
         self.race_seconds = self.elapsed - before
         scheduler = TaskScheduler(self._efforts(graph, decided, profile), self.machines, self.records, self._save)
-        try:
+        with self._interruptible():
             self._search(scheduler, profile.seconds)
+        return self._conclude(scheduler, graph, decided)
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        try:
+            yield
         except KeyboardInterrupt:
             self.interrupted = True
-        return self._conclude(scheduler, graph, decided)
+            self.builder.machine.close()  # a terminal interrupts the workers too; new ones start when needed
 
     def _say(self, activity: str) -> None:
         self._watch(activity, self.statuses.total(), self.speedup)
