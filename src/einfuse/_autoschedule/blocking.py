@@ -39,6 +39,9 @@ class Blocking:
         room = target.l1_bytes // 2 if self.resident else target.l2_bytes * 3 // 4 - 2 * panel_bytes
         most = max(room, 0) // row_bytes
 
+        # A tile's rows are then too far apart for the hardware to foresee, and too many to be in the cache already.
+        self.streams_its_result = not self.resident and rows * columns * stage.dtype.bytes > target.l2_bytes // 2
+
         self.steps: int | None = None
         starved = most < (_ROWS_TO_HIDE_A_PANEL if dynamic else min(rows, _ROWS_TO_HIDE_A_PANEL))
         if starved and not self.resident and rows > tile.rows and _SHORTEST_CUT_DEPTH < depth == depth_of(stage):

@@ -8,9 +8,10 @@ from einfuse._autoschedule.script import Script, address_of, stride_of
 from einfuse._autoschedule.tiles import Tile
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div, maximum, minimum, product
-from einfuse._schedule.nest import Kind
+from einfuse._schedule.nest import Kind, Site
 from einfuse._schedule.steps import Pack, Prefetch
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
+from einfuse._tensor.kernel import Param
 from einfuse._tensor.patterns import has_conditions
 
 _ROWS_TO_REPAY_A_COPY = 48
@@ -73,3 +74,20 @@ def prefetch_panels(
             address = start + turn * (steps * tile.width // turns) + step * share
             for offset in range(0, share.hi * loop.step.hi, line):
                 script.add(Prefetch(name, loop.name, read.source.name, address + offset))
+
+
+def prefetch_tile(script: Script, site: Site, tile: Tile) -> None:
+    """Before a tile's products, start fetching the lines that its last stage will read and write."""
+    block = script.nest[site.stage]
+    stage = block.stage
+    if tile.row is None or tile.vector is None or block.store is None:
+        return
+    row, column = stage.axes[tile.row], stage.axes[tile.vector]
+    accesses = [(read.source.name, read.indices[0]) for read in stage.reads if isinstance(read.source, Param)]
+    for tensor, address in [(stage.name, block.store.address), *accesses]:
+        regular = not address.lookups and address.vars.isdisjoint(stage.reduce_axes)
+        if regular and address.stride(column) is ONE and (stride := address.stride(row)) and stride is not ZERO:
+            for place, offset in itertools.product(
+                range(tile.rows), range(0, tile.width, ALIGNMENT // stage.dtype.bytes)
+            ):
+                script.add(Prefetch(stage.name, site.loop, tensor, address + stride * place + offset))

@@ -12,7 +12,7 @@ from math import prod
 from einfuse._autoschedule.blocking import Blocking
 from einfuse._autoschedule.contraction import Contraction
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
-from einfuse._autoschedule.panels import pack_panels, prefetch_panels
+from einfuse._autoschedule.panels import pack_panels, prefetch_panels, prefetch_tile
 from einfuse._autoschedule.script import Loops, Script, depth_of, even_size, extents_of, makespan, parts
 from einfuse._autoschedule.single import schedule_at
 from einfuse._autoschedule.tiles import Tile
@@ -52,6 +52,8 @@ def _direct(loops: Loops, names: Sequence[str], blocking: Blocking) -> tuple[Sit
     cut_vector(loops, blocking.tile, kind)
     panel_site = loops.site
     open_tiles(loops, blocking.tile, kind)
+    if (site := loops.site) and blocking.streams_its_result:
+        prefetch_tile(loops.script, site, blocking.tile)
     fill_tile(loops, blocking.tile, names[:-1], blocking.stage.rank)
     return block_site if plenty else None, panel_site if blocking.is_one_block and blocking.contraction.batch else None
 

@@ -382,7 +382,7 @@ class Prefetch:
     def apply(self, nest: Nest) -> Nest:
         block = nest[self.stage]
         block.position(self.loop)
-        if self.tensor not in [operand.name for operand in block.stage.operands]:
+        if self.tensor not in [self.stage, *(operand.name for operand in block.stage.operands)]:
             raise ScheduleError(f"{self.stage} does not read {self.tensor}")
         if self.address.lookups or {var for var in self.address.vars if isinstance(var, Axis)} - {
             *block.stage.all_axes
