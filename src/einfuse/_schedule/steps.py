@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr import build
-from einfuse._expr.index import ONE, Axis, Index, IndexLike, as_index, ceil_div, maximum, product
+from einfuse._expr.index import ONE, Axis, Index, IndexLike, as_index, ceil_div, is_nonneg, maximum, product
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, When, postorder
 from einfuse._schedule.edits import members_of, redirected, split_loop, with_loops
@@ -38,7 +38,7 @@ class Split:
 
     def apply(self, nest: Nest) -> Nest:
         factors = tuple(map(as_index, self.factor if isinstance(self.factor, tuple) else [self.factor]))
-        if not factors or any(x.lo < 1 or any(isinstance(var, Axis) for var in x.vars) for x in factors):
+        if not factors or any(not is_nonneg(x - 1) or any(isinstance(var, Axis) for var in x.vars) for x in factors):
             raise ScheduleError(f"cannot split {self.stage}.{self.loop} by {self.factor}: it must be a positive size")
         if (kind := nest[self.stage].find(self.loop).kind) is not Kind.SERIAL:
             raise ScheduleError(f"{self.stage}.{self.loop} is already marked {kind}; split it first")
