@@ -3,8 +3,8 @@
 from math import prod
 
 from einfuse._autoschedule.contraction import Contraction
-from einfuse._autoschedule.panels import turn_of
-from einfuse._autoschedule.script import Loops, Script, depth_of, even_size, extents_of, parts
+from einfuse._autoschedule.panels import is_worth_packing, turn_of
+from einfuse._autoschedule.script import Loops, Script, address_of, depth_of, even_size, extents_of, parts, stride_of
 from einfuse._autoschedule.tiles import contraction_tile
 from einfuse._expr.index import Index, IndexLike, as_index, ceil_div, maximum, product
 from einfuse._schedule.nest import Kind, Site
@@ -14,6 +14,8 @@ from einfuse._tensor.patterns import estimate
 _ROWS_TO_HIDE_A_PANEL = 96  # with fewer to a block, fetching the panels again takes as long as using them
 _SHORTEST_CUT_DEPTH = 256
 _MOST_SIMULATED = 256
+_STEPS_A_SWEEP = 16
+_FAR = 1024  # bytes
 
 
 class Blocking:
@@ -44,7 +46,10 @@ class Blocking:
 
         self.steps: int | None = None
         starved = most < (_ROWS_TO_HIDE_A_PANEL if dynamic else min(rows, _ROWS_TO_HIDE_A_PANEL))
-        if starved and not self.resident and rows > tile.rows and _SHORTEST_CUT_DEPTH < depth == depth_of(stage):
+        if depth == depth_of(stage) and weight_bytes > target.l2_bytes and _strides_far(stage, contraction, rows):
+            # The panels are read where they lie: a few of their rows at a time, each from end to end.
+            self.steps, most = max(_STEPS_A_SWEEP * extents[stage.rank] // depth, 1), rows
+        elif starved and not self.resident and rows > tile.rows and _SHORTEST_CUT_DEPTH < depth == depth_of(stage):
             outermost = extents[stage.rank]
             fitting = max(target.l2_bytes // 8 * outermost // panel_bytes, 1)
             self.steps = even_size(outermost, fitting, 8 if outermost > 64 else 1)
@@ -97,6 +102,12 @@ class Blocking:
         """The number of a register tile within its block, and how many there are."""
         sizes = [1 if axis < self.axis else self.size if axis == self.axis else n for axis, n in enumerate(stage.shape)]
         return turn_of(stage, self.contraction, self.tile, sizes)
+
+
+def _strides_far(stage: Stage, contraction: Contraction, rows: int) -> bool:
+    read = stage.reads[contraction.panels[0]]
+    step = stride_of(address_of(read), stage.reduce_axes[-1]) * stage.dtype.bytes
+    return not is_worth_packing(stage, read, contraction, rows) and step >= _FAR
 
 
 def _overlap(stage: Stage, contraction: Contraction) -> int:

@@ -10,8 +10,7 @@ from einfuse._tensor.ir import Stage
 from einfuse._tensor.patterns import reduced_reads
 
 _ISSUE_WIDTH = 4
-_MOST_ROWS = 12
-_MOST_ROWS_WITH_POINTERS = 8  # rows a run-time stride apart each take an address register
+MOST_ROWS = 12
 _CYCLES_TO_FINISH_A_VECTOR = 3
 _CYCLES_TO_START_A_TILE = 30
 
@@ -56,11 +55,11 @@ class RegisterTile:
 
 @functools.cache
 def best_tile(
-    target: Target, lanes: int, rows: int, columns: int, depth: int, dynamic: bool = False, exact: bool = False
+    target: Target, lanes: int, rows: int, columns: int, depth: int, most_rows: int = MOST_ROWS, exact: bool = False
 ) -> RegisterTile:
     """The fastest tile for `rows` x `columns` sums of `depth` terms.
 
-    `dynamic` strides limit the rows. If `exact`, the width must divide the columns, as it must in a block of them.
+    If `exact`, the width must divide the columns, as it must in a block of them.
     """
     candidates = []
     for vectors in range(1, min(-(-columns // lanes), 8 if rows < 3 else 6) + 1):
@@ -68,7 +67,7 @@ def best_tile(
             continue
         # One operand stays in registers and the other passes through one. With less slack than this, LLVM spills.
         totals = min(target.registers - 1 - vectors, target.registers * 3 // 4)
-        most = min(totals // vectors, _MOST_ROWS_WITH_POINTERS if dynamic else _MOST_ROWS, rows)
+        most = min(totals // vectors, most_rows, rows)
         for height in range(1, most + 1):
             cycles = sum(
                 count * repeats * _tile_cycles(target, part, -(-width // lanes), depth)

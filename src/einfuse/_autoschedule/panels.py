@@ -8,6 +8,7 @@ from einfuse._autoschedule.script import Script, address_of, stride_of
 from einfuse._autoschedule.tiles import Tile
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div, maximum, minimum, product
+from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind, Site
 from einfuse._schedule.steps import Pack, Prefetch
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
@@ -17,13 +18,18 @@ from einfuse._tensor.patterns import has_conditions
 _ROWS_TO_REPAY_A_COPY = 48
 
 
+def is_worth_packing(stage: Stage, read: Read, contraction: Contraction, rows: int) -> bool:
+    """Constants are always packed; other panels if they are strided or used by many rows."""
+    contiguous = stride_of(address_of(read), stage.axes[stage.rank - 1]) == 1
+    return contraction.constant or not contiguous or rows >= _ROWS_TO_REPAY_A_COPY
+
+
 def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile, rows: int) -> list[str]:
-    """Returns the new stages. Constants are always packed; other panels if they are strided or used by many rows."""
+    """Returns the new stages."""
     stage, packs = script.stage(name), []
     for number in contraction.panels if not has_conditions(stage.body) else ():
         read = stage.reads[number]
-        contiguous = stride_of(address_of(read), stage.axes[-1]) == 1
-        if contraction.constant or not contiguous or rows >= _ROWS_TO_REPAY_A_COPY:
+        if is_worth_packing(stage, read, contraction, rows):
             outer = [axis for axis in contraction.batch if stage.axes[axis] in read.vars]
             inner = [axis for axis in range(stage.rank, len(stage.all_axes)) if stage.all_axes[axis] in read.vars]
             packs.append(f"{name}_{number}")

@@ -6,14 +6,17 @@ from math import prod
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._autoschedule.script import Loops, Script, address_of, even_size, extents_of, parts, stride_of
 from einfuse._autoschedule.tiles import Tile, tile_for
-from einfuse._expr.index import ZERO, ceil_div, maximum, minimum
+from einfuse._expr.index import ONE, ZERO, ceil_div, maximum, minimum
 from einfuse._schedule.nest import Kind, Site
-from einfuse._tensor.patterns import has_conditions, reduced_reads
+from einfuse._tensor.ir import Stage
+from einfuse._tensor.patterns import estimate, has_conditions, instructions, reduced_reads
 
 _ELEMENTS_A_TASK = 4096
 _WIDEST_TILE = 64
 _STRIP_BYTES = 8192  # of totals carried in the first-level cache
 _ROWS_A_PASS = 8
+_STREAMS = 4
+_PAGE = 4096
 
 
 def schedule_inside(script: Script, names: Sequence[str], extents: Sequence[int]) -> None:
@@ -46,6 +49,8 @@ def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
         tile = Tile(tile.vector, tile.width)
     reductions = [other for other in names if script.stage(other).reducer is not None]
     along_outputs = tile.vector is not None and tile.vector < stage.rank
+    if len(reductions) == 1 and not along_outputs:
+        tile = _with_several_streams(script, script.stage(reductions[0]), tile)
     if along_outputs and not reductions and not (store and store.serial):
         assert tile.vector is not None
         _cut_long_rows(loops, tile.vector, tile.row is not None)
@@ -66,6 +71,17 @@ def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
     cut_vector(loops, tile)
     fill_tile(loops, tile, mates, stage.rank)
     return outer
+
+
+def _with_several_streams(script: Script, stage: Stage, tile: Tile) -> Tile:
+    """Long rows are reduced a few at a time, since one stream cannot keep the memory busy."""
+    streams = sum(all(axis in read.vars for axis in stage.all_axes if axis.extent is not ONE) for read in stage.reads)
+    long_rows = stage.rank > 0 and extents_of(stage)[-1] * stage.dtype.bytes >= _PAGE
+    if not long_rows or not streams or has_conditions(stage.body) or instructions(stage.body) > 4:
+        return tile
+    row = max(range(stage.rank), key=lambda axis: (extents_of(stage)[axis] > 1, axis))
+    rows = min(_STREAMS // streams, estimate(stage.size) // (2 * script.threads), extents_of(stage)[row])
+    return Tile(tile.vector, 2 * script.lanes(stage), row, rows) if rows > 1 else tile
 
 
 def _cut_long_rows(loops: Loops, axis: int, transposes: bool) -> None:

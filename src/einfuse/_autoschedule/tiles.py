@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from einfuse._autoschedule.contraction import Contraction, best_tile
+from einfuse._autoschedule.contraction import MOST_ROWS, Contraction, best_tile
 from einfuse._autoschedule.script import (
     Script,
     address_of,
@@ -20,6 +20,8 @@ from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.patterns import instructions, is_long_chain, switch_axes, tested_axes
 
 _LONGEST_UNROLLED_WINDOW = 8
+_MOST_ROWS_WITH_POINTERS = 8  # rows a run-time stride apart each take an address register
+_CACHE_WAY, _MOST_ROWS_IN_A_SET = 4096, 6  # rows so many bytes apart share one set of the first-level cache
 CHAINS = 4  # vectors whose long chains of instructions run side by side
 _TOTALS = 8  # independent sums that keep two pipelines of latency four busy
 
@@ -52,11 +54,16 @@ def tile_for(script: Script, names: Sequence[str], extents: Sequence[int]) -> Ti
 
 def contraction_tile(script: Script, stage: Stage, contraction: Contraction, extents: Sequence[int]) -> Tile:
     row = contraction.rows[-1] if contraction.rows else None
-    dynamic = any(axis.extent.value is None for axis in stage.all_axes)
+    strides = [address_of(stage.reads[n]).stride(stage.axes[row]) for n in contraction.streams if row is not None]
+    most_rows = MOST_ROWS
+    if any(stride is None or stride.value is None for stride in strides) or stage.size.value is None:
+        most_rows = _MOST_ROWS_WITH_POINTERS
+    elif any(stride and stride.value and not stride.value * stage.dtype.bytes % _CACHE_WAY for stride in strides):
+        most_rows = _MOST_ROWS_IN_A_SET
     rows = 1 if row is None else extents[row]
     columns = extents[stage.rank - 1]
     in_blocks = columns < extents_of(stage)[stage.rank - 1]
-    best = best_tile(script.target, script.lanes(stage), rows, columns, depth_of(stage), dynamic, in_blocks)
+    best = best_tile(script.target, script.lanes(stage), rows, columns, depth_of(stage), most_rows, in_blocks)
     return Tile(stage.rank - 1, best.width, row, best.rows)
 
 

@@ -1,56 +1,81 @@
-"""Winograd's minimal filtering for 3x3 windows of constant weights, written as ordinary stages.
+"""Winograd's minimal filtering for windows of constant weights, written as ordinary stages.
 
-An `m` x `m` tile of outputs takes `(m + 2)**2` multiplies a channel instead of `9 * m**2`, but its weights grow by the
-same `(m + 2)**2 / 9` and must come from memory. A model of both picks `m`, or leaves the sum alone.
+Along one axis, `m` outputs of a window of `r` take `m + r - 1` multiplies a channel instead of `m * r`, but the weights
+grow by `(m + r - 1) / r` and must come from memory. A model of both picks `m`, or leaves the sum alone. Up to two axes
+are transformed:
 
     spread[a, b, tile, c]  = B' x[tile, c] B
     product[a, b, tile, f] = sum over c of spread[a, b, tile, c] * (G w[c, f] G')[a, b]
     y[tile, f]             = A' product[tile, f] A
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots, polyval
 
-from einfuse._base.dtypes import Array, DType
+from einfuse._base.dtypes import DType
 from einfuse._expr import build
-from einfuse._expr.index import ONE, Axis, Index, ceil_div
+from einfuse._expr.index import ZERO, Axis, Index, as_index, ceil_div
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read
 from einfuse._rewrite.rewriter import Form, Rewriter
+from einfuse._rewrite.toom_cook import MOST_POINTS, Position, matrices, transformed
 from einfuse._target.cpu import Target
 from einfuse._tensor.interpreter import evaluate
-from einfuse._tensor.ir import Constant, Decide, Program, Reducer, Stage, indices_of, tensor_of
+from einfuse._tensor.ir import Constant, Decide, Program, Reducer, Stage, indices_of, make_axes, tensor_of
 from einfuse._tensor.patterns import estimate, has_conditions
 
-_TAPS = 3
-_POINTS = (0, 1, -1, 2, -2)  # larger tiles would need points that lose too much precision
 _SHARE_OF_PEAK = 0.85
 _CYCLES_TO_TRANSFORM_A_VECTOR = 14  # with its trip through the cache
 _WORTHWHILE = 0.85
+_TYPICAL_PIXELS = 4096
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """The image's subscript number `place` is `axis + tap * dilation`."""
+
+    place: int
+    axis: Axis
+    tap: Axis
+    dilation: int
+
+    def points(self, size: int) -> int:
+        return size + self.tap.extent.hi - 1
+
+    def tiles(self, size: int) -> Index:
+        """In each of the `dilation` interleaved phases."""
+        return ceil_div(self.axis.extent, size * self.dilation)
 
 
 @dataclass(frozen=True)
 class _Window:
-    """`sum(image[..., y + ky, x + kx] * weights)`. `features` are the output axes of the weights."""
+    """`sum(image * weights)`. `features` are the output axes of the weights, and `channels` the other terms' axes."""
 
     stage: Stage
     image: Read
     weights: Read
-    slides: tuple[tuple[Axis, Axis], ...]  # for each of the two, the output axis and its tap
+    slides: tuple[_Slide, ...]
     channels: tuple[Axis, ...]
     features: tuple[Axis, ...]
     batch: tuple[Axis, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of a tile; 1 is the plain sum."""
+        most = MOST_POINTS[len(self.slides)]
+        return [size for size in range(1, most) if size == 1 or all(x.points(size) <= most for x in self.slides)]
 
 
 def use_winograd(program: Program, target: Target, decide: Decide) -> Program:
     def choice(stage: Stage) -> tuple[_Window, int] | None:
         if (window := _match(stage)) is None:
             return None
-        sizes = tuple(sorted((1, 2, 3, 4), key=lambda size: _cycles(window, size, target)))
+        sizes = tuple(sorted(window.sizes, key=lambda size: _cycles(window, size, target)))
         size = decide("winograd", [stage], sizes[0], sizes)
         return (window, size) if size > 1 else None
 
@@ -74,115 +99,107 @@ def _match(stage: Stage) -> _Window | None:
             return None
     if stage.dtype is not DType.FLOAT32 or not isinstance(weights.source, Constant):
         return None
-    pairs = [(axis, tap) for axis in stage.axes for tap in stage.reduce_axes if tap.extent.value == _TAPS]
-    slides = tuple((axis, tap) for axis, tap in pairs if axis.index + tap.index in image.indices)
-    moving = {axis for pair in slides for axis in pair}
-    channels = tuple(axis for axis in stage.reduce_axes if axis not in moving)
     features = tuple(axis for axis in stage.axes if axis in weights.vars)
-    batch = tuple(axis for axis in stage.axes if axis not in moving and axis not in features)
-    separate = all(sum(axis in index.vars for index in image.indices) == 1 for axis in moving)
     plain = not any(index.lookups for index in image.indices + weights.indices) and image.vars.isdisjoint(features)
-    static = all(isinstance(var, Axis) and var.extent.value for var in weights.vars | {*channels})
-    if len(moving) == 2 * len(slides) == 4 and separate and plain and static and channels and features:
-        return _Window(stage, image, weights, slides, channels, features, batch)
+    static = all(isinstance(var, Axis) and var.extent.value for var in weights.vars | {*stage.reduce_axes})
+    slides = [
+        _Slide(place, axis, tap, dilation)
+        for place, index in enumerate(image.indices)
+        for axis, tap in itertools.product(stage.axes, stage.reduce_axes)
+        if (dilation := (index.stride(tap) or ZERO).value or 0) > 0 and index is axis.index + tap.index * dilation
+        if all(sum(var in other.vars for other in image.indices) == 1 for var in (axis, tap))
+        if 1 < tap.extent.hi < MOST_POINTS[1]
+    ][-2:]
+    if any(slide.points(2) > MOST_POINTS[2] for slide in slides):
+        slides = slides[-1:]
+    moving = {axis for slide in slides for axis in (slide.axis, slide.tap)}
+    channels = tuple(axis for axis in stage.reduce_axes if axis not in moving)
+    batch = tuple(axis for axis in stage.axes if axis not in moving and axis not in features)
+    if slides and plain and static and channels and features:
+        return _Window(stage, image, weights, tuple(slides), channels, features, batch)
     return None
 
 
 def _cycles(window: _Window, size: int, target: Target) -> float:
-    """For tiles of `size`; 1 is the plain sum."""
     channels, features, batch = (
         prod(estimate(axis.extent, 1) for axis in axes) for axes in (window.channels, window.features, window.batch)
     )
-    tiles = batch * prod(estimate(ceil_div(axis.extent, size)) for axis, _ in window.slides)
-    planes = (size + _TAPS - 1) ** 2
+    length = round(_TYPICAL_PIXELS ** (1 / len(window.slides)))
+    tiles = batch * prod(estimate(slide.tiles(size), length) * slide.dilation for slide in window.slides)
+    planes = prod(slide.points(size) for slide in window.slides)
     vectors = -(-features // target.lanes)
     multiplying = planes * tiles * channels * vectors / target.fma_rate / _SHARE_OF_PEAK
     loading = planes * channels * features * 4 / target.memory_rate
     overlapped = max(multiplying, loading) + 0.2 * min(multiplying, loading)
     if size == 1:
         return overlapped * _WORTHWHILE
-    return overlapped + planes * tiles * (-(-channels // target.lanes) + vectors) * _CYCLES_TO_TRANSFORM_A_VECTOR
+    # The taps along an axis that is not transformed share what is spread.
+    shared = prod(axis.extent.hi for axis in window.channels if _is_tap(axis, window))
+    spread = -(-channels // shared // target.lanes)
+    return overlapped + planes * tiles * (spread + vectors) * _CYCLES_TO_TRANSFORM_A_VECTOR
 
 
-def matrices(size: int) -> tuple[Array, Array, Array]:
-    """`A'`, `G` and `B'` of Toom-Cook convolution at `_POINTS` and infinity."""
-    points = np.array(_POINTS[: size + 1], np.float64)
-    others = [polyfromroots(np.delete(points, place)) for place in range(size + 1)]
-    outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
-    scales = np.array([[polyval(point, other)] for point, other in zip(points, others, strict=True)])
-    weights = np.vstack([np.vander(points, _TAPS, increasing=True) / scales, np.eye(_TAPS)[-1]])
-    return outputs, weights, np.vstack([*(np.append(other, 0) for other in others), polyfromroots(points)])
+def _is_tap(axis: Axis, window: _Window) -> bool:
+    return any(axis in index.vars and not index.vars.isdisjoint(window.batch) for index in window.image.indices)
 
 
 def _expand(rewriter: Rewriter, window: _Window, size: int) -> Form:
-    stage, (gather, scale, scatter) = window.stage, matrices(size)
-    (y, ky), (x, kx) = window.slides
-    a, b = (Axis(name, ONE * (size + _TAPS - 1)) for name in "ab")
-    i, j = (Axis(name, ONE * size) for name in "ij")
-    ty, tx = Axis("ty", ceil_div(y.extent, size)), Axis("tx", ceil_div(x.extent, size))
-    tile = (*window.batch, ty, tx)
+    stage, slides, image = window.stage, window.slides, tensor_of(window.image)
+    gather, scale, scatter = zip(*(matrices(size, slide.tap.extent.hi) for slide in slides), strict=True)
+    points = make_axes((slide.points(size) for slide in slides), "a")
+    tiles = make_axes((slide.tiles(size) for slide in slides), "t")
+    phases = make_axes((slide.dilation for slide in slides), "p")
+    inner = make_axes([size] * len(slides), "j")
+    position = list(window.image.indices)
+    # What is spread has the image's other axes. Along one that has taps too, it has each pixel once.
+    joined = {
+        Axis(f"o{place}", image.shape[place]): place
+        for place, index in enumerate(position)
+        if not index.vars.isdisjoint(window.batch) and not index.vars.isdisjoint(window.channels)
+    }
+    pixels = make_axes(((x.tiles(size) * size + x.tap.extent - 1) * x.dilation for x in slides), "x")
+    for axis, place in (*joined.items(), *zip(pixels, (slide.place for slide in slides), strict=True)):
+        position[place] = axis.index
+    used = [axis for axis in (*window.batch, *window.channels) if any(axis in index.vars for index in position)]
+    others = (*used, *joined)
+    grid = [axis for pair in zip(tiles, phases, strict=True) for axis in pair]
 
     def define(name: str, axes: Sequence[Axis], body: Expr, over: Sequence[Axis] = ()) -> Form:
         made = Stage(f"{stage.name}_{name}", axes, body, over, Reducer.SUM, stage.origins)
         return Form(tuple(axes), rewriter.define(made))
 
-    py, px = Axis("py", ty.extent * size + _TAPS - 1), Axis("px", tx.extent * size + _TAPS - 1)
-    padded = define("padded", (*window.batch, *window.channels, py, px), _padded(window, py, px))
-    outer = indices_of((*window.batch, *window.channels))
-    spread = define(
-        "spread",
-        (a, b, *window.batch, *window.channels, ty, tx),
-        _transform(scatter, a, b, lambda r, c: padded.at([*outer, ty.index * size + r, tx.index * size + c])),
-    )
+    def pixel(offsets: Position) -> Expr:
+        steps = zip(slides, tiles, phases, offsets, strict=True)
+        return padded.at([*indices_of(others), *((t.index * size + n) * x.dilation + p.index for x, t, p, n in steps)])
+
+    padded = define("padded", others + pixels, _padded(window, position))
+    spread = define("spread", (*points, *others, *grid), transformed(scatter, points, pixel))
+
     kept = (*window.channels, *window.features)
-    taps = evaluate(Stage("taps", (ky, kx, *kept), window.weights), {}, {})
-    planes = np.kron(scale, scale).astype(np.float32) @ taps.reshape(_TAPS**2, -1)
-    weights = Constant(f"{stage.name}_weights", planes.reshape(len(scale), len(scale), *taps.shape[2:]))
-    term = build.apply("mul", spread.value, weights[indices_of((a, b, *kept))])
-    product = define("product", (a, b, *tile, *window.features), term, window.channels)
-    inner = indices_of((*tile, *window.features))
-    tiles = define(
-        "tiles",
-        (*window.batch, ty, i, tx, j, *window.features),
-        _transform(gather, i, j, lambda r, c: product.at([ONE * r, ONE * c, *inner])),
-    )
-    position = [y.index // size, y.index % size, x.index // size, x.index % size]
-    return Form(stage.axes, tiles.at([*indices_of(window.batch), *position, *indices_of(window.features)]))
+    taps = evaluate(Stage("taps", (*(slide.tap for slide in slides), *kept), window.weights), {}, {})
+    matrix = functools.reduce(np.kron, scale).astype(np.float32)
+    planes = (matrix @ taps.reshape(matrix.shape[1], -1)).reshape([axis.extent.hi for axis in (*points, *kept)])
+    point = [*indices_of((*points, *used)), *(window.image.indices[n] for n in joined.values()), *indices_of(grid)]
+    term = build.apply("mul", spread.at(point), Constant(f"{stage.name}_weights", planes)[indices_of(points + kept)])
+    rest = (*window.batch, *grid, *window.features)
+    product = define("product", (*points, *rest), term, window.channels)
+
+    outputs = transformed(gather, inner, lambda at: product.at([*map(as_index, at), *indices_of(rest)]))
+    digits = [axis for triple in zip(tiles, inner, phases, strict=True) for axis in triple]
+    position = [
+        digit
+        for y, dilation in ((slide.axis.index, slide.dilation) for slide in slides)
+        for digit in (y // (size * dilation), y // dilation % size, y % dilation)
+    ]
+    result = define("tiles", (*window.batch, *digits, *window.features), outputs)
+    return Form(stage.axes, result.at([*indices_of(window.batch), *position, *indices_of(window.features)]))
 
 
-def _padded(window: _Window, py: Axis, px: Axis) -> Expr:
+def _padded(window: _Window, indices: Sequence[Index]) -> Expr:
     """The image, with zeros out to whole tiles. A stage that already pads it is absorbed."""
-    joint = {axis.index + tap.index: own.index for (axis, tap), own in zip(window.slides, (py, px), strict=True)}
-    indices, source = [joint.get(index, index) for index in window.image.indices], tensor_of(window.image)
+    source = tensor_of(window.image)
     value = source[indices]
     if isinstance(source, Stage) and source.reducer is None and has_conditions(source.body):
         value = Mapper(dict(zip(source.axes, indices, strict=True))).expr(source.body)
-    limits = [axis.extent + _TAPS - 1 for axis, _ in window.slides]
-    return build.when(build.all_of(map(build.less, (py.index, px.index), limits)), value, 0)
-
-
-def _transform(matrix: Array, row: Axis, column: Axis, element: Callable[[int, int], Expr]) -> Expr:
-    """Element `[row, column]` of `matrix @ element @ matrix.T`. Unrolling both axes shares the partial sums."""
-    count = matrix.shape[1]
-    half = [[_combination(line, [element(r, c) for r in range(count)]) for c in range(count)] for line in matrix]
-    return _switch(row.index, [_switch(column.index, [_combination(line, sums) for line in matrix]) for sums in half])
-
-
-def _combination(coefficients: Array, terms: Sequence[Expr]) -> Expr:
-    weighted = sorted(
-        ((float(c), term) for c, term in zip(coefficients, terms, strict=True) if c), key=lambda x: x[0] != 1
-    )
-    total = build.apply("mul", weighted[0][1], weighted[0][0])
-    for coefficient, term in weighted[1:]:
-        subtracts = coefficient == -1
-        total = build.apply(
-            "sub" if subtracts else "add", total, term if subtracts else build.apply("mul", term, coefficient)
-        )
-    return total
-
-
-def _switch(index: Index, choices: Sequence[Expr]) -> Expr:
-    chosen = choices[-1]
-    for place in reversed(range(len(choices) - 1)):
-        chosen = build.select(build.less(index, place + 1), choices[place], chosen)
-    return chosen
+    inside = (build.less(indices[x.place], x.axis.extent + (x.tap.extent - 1) * x.dilation) for x in window.slides)
+    return build.when(build.all_of(inside), value, 0)
