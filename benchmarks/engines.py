@@ -29,6 +29,7 @@ class Job:
     feeds: Feeds
     threads: int
     records: Path | None = None
+    has_second_judge: bool = False  # for graphs small enough for `onnx.reference`
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -89,6 +90,18 @@ ENGINES: dict[str, Callable[[Job], Run]] = {
 
 class WrongOutput(Exception):
     """An engine disagrees with ONNX Runtime."""
+
+
+def judged_error(outputs: Sequence[Array], job: Job) -> float:
+    """ONNX Runtime's float32 sum of a million terms is itself beyond the tolerance, so a second judge may overrule it."""
+    try:
+        return checked_error(outputs, ort(job)())
+    except WrongOutput:
+        if not job.has_second_judge:
+            raise
+    from onnx.reference import ReferenceEvaluator
+
+    return checked_error(outputs, list(ReferenceEvaluator(str(job.path)).run(None, job.feeds)))
 
 
 def checked_error(outputs: Sequence[Array], wanted: Sequence[Array]) -> float:

@@ -26,7 +26,7 @@ def _row(name: str, threads: int, turns: int) -> Row:
     """The copy moves as many bytes as the inputs and outputs hold, so a case that mostly reads can beat it."""
     case = CASES[name]
     with scratch.folder() as folder:
-        job = Job(folder / f"{name}.onnx", case.feeds(case.bench), threads)
+        job = Job(folder / f"{name}.onnx", case.feeds(case.bench), threads, has_second_judge=True)
         onnx.save(case.model, job.path)
         size = sum(array.nbytes for array in (*job.feeds.values(), *ort(job)()))
         figures = race.against_peers(job, turns, race.plain_copy(size, threads), "einfuse_symbolic")

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
-from benchmarks.engines import ENGINES, PEERS, Job, checked_error, ort
+from benchmarks.engines import ENGINES, PEERS, Job, judged_error
 
 Turn = Callable[[], float]  # the seconds that the work takes just now
 # Gets ready, in its own process, and gives its turn, its error and perhaps the seconds of its first call.
@@ -64,7 +64,7 @@ def plain_copy(size: int, threads: int) -> Contestant:
 
 def _engine(name: str, job: Job) -> tuple[Turn, float]:
     run = ENGINES[name](job)
-    return turn_of(run), checked_error(run(), ort(job)())
+    return turn_of(run), judged_error(run(), job)
 
 
 def turn_of(run: Callable[[], object]) -> Turn:

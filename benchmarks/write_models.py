@@ -19,6 +19,14 @@ Inputs = dict[str, torch.Tensor]
 
 SHARED_CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"  # beside some clones, and not ours to ship
 EFFICIENTNET_B0 = tr.EfficientNetConfig(width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280)
+LLAMA_SMALL = tr.LlamaConfig(
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=12,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    use_cache=False,
+)
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # The first Harvard sentence. On some others the voice amplifies rounding until ONNX Runtime disagrees with itself.
 PHONEMES = "ðə bˈɜːtʃ kənˈuː slˈɪd ɔnðə smˈuːð plˈæŋks."  # noqa: RUF001
@@ -133,6 +141,9 @@ MODELS: dict[str, Writer] = {
         lambda: tr.Wav2Vec2Model.from_pretrained("facebook/wav2vec2-base-960h"),
         lambda: {"input_values": torch.randn(1, 32000)},
     ),
+    "swin_tiny": exported(lambda: tr.SwinModel(tr.SwinConfig()), image),
+    "mobilevit_small": exported(lambda: calibrated(tr.MobileViTModel(tr.MobileViTConfig())), image),
+    "llama_small": exported(lambda: tr.LlamaModel(LLAMA_SMALL), text),
 }
 
 

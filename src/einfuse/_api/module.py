@@ -109,7 +109,7 @@ class Module:
         return [
             value
             if type(value) is np.ndarray
-            and value.dtype is dtype
+            and value.dtype == dtype
             and (flags := value.flags).c_contiguous
             and flags.aligned
             else _converted(value, feed)

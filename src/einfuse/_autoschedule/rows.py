@@ -186,7 +186,8 @@ class _BlockModel:
         row_bytes = sum(
             (product(x.extent for x in stage.all_axes[self.shared :]) * stage.dtype.bytes for stage in aligned), ZERO
         )
-        if self.contractions and self.lead.shape[axis].value is None and axis not in self.batch:
+        has_rows = any(stage.name in self.contractions for stage in aligned)
+        if has_rows and self.lead.shape[axis].value is None and axis not in self.batch:
             return parts(min(sizes[axis], _MOST_DYNAMIC_TILES * self.units[axis]), self.units[axis]) * self.units[axis]
         if row_bytes.value is not None or self.contractions:
             return sizes[axis]

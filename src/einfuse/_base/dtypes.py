@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
+import importlib
 import math
 from typing import Any
 
-import ml_dtypes  # gives NumPy the name bfloat16
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -37,17 +38,22 @@ class DType(enum.Enum):
     __hash__ = object.__hash__
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(name)
-        self.bytes: int = self.numpy.itemsize
+        like = np.dtype(name.replace("bfloat", "float"))
+        self.bytes: int = like.itemsize
         self.bits = 8 * self.bytes
-        self.kind: str = "f" if "float" in name else self.numpy.kind  # to NumPy, bfloat16 is of no kind
+        self.kind: str = like.kind
         self.is_float: bool = self.kind == "f"
         self.is_half: bool = self.is_float and self.bits == 16
-        self.is_integer: bool = self.numpy.kind in "iu"
-        self.is_signed: bool = self.numpy.kind == "i"
+        self.is_integer: bool = self.kind in "iu"
+        self.is_signed: bool = self.kind == "i"
 
     def __str__(self) -> str:
         return self.value
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """Importing ml_dtypes can take most of a second, so only bfloat16 pays for it."""
+        return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if self is DType.BFLOAT16 else self.value)
 
     @property
     def lowest(self) -> Number:
@@ -66,7 +72,7 @@ class DType(enum.Enum):
     @property
     def precision(self) -> int:
         """The bits of a float's significand."""
-        return int(ml_dtypes.finfo(self.numpy).nmant) + 1  # type: ignore[no-untyped-call]
+        return 8 if self is DType.BFLOAT16 else int(np.finfo(self.numpy).nmant) + 1
 
     @property
     def accumulator(self) -> DType:
@@ -77,7 +83,7 @@ class DType(enum.Enum):
     def of(dtype: DTypeLike) -> DType:
         """The member for a NumPy type or its name."""
         try:
-            return DType(np.dtype(dtype).name)
+            return DType(dtype if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name)
         except (TypeError, ValueError):
             known = ", ".join(member.value for member in DType)
             raise UnsupportedError(f"element type {dtype} is not supported; use one of {known}") from None

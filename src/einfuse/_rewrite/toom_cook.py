@@ -11,15 +11,16 @@ from einfuse._expr import build
 from einfuse._expr.index import Axis, Index
 from einfuse._expr.scalar import Expr
 
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
-MOST_POINTS = {1: 8, 2: 6}  # by the number of axes; more would lose too much precision
+# The finite points, by their number. With five, 5/8 and 3/2 give half the rounding error of the usual 1 and 2.
+_POINTS = {2: (0, 1), 3: (0, 1, -1), 4: (0, 1, -1, 0.5), 5: (0, 0.625, -0.625, 1.5, -1.5)}
+MOST_POINTS = 6  # with infinity; more would lose too much precision
 
 Position = tuple[int, ...]
 
 
 def matrices(size: int, taps: int) -> tuple[Array, Array, Array]:
     """`A'`, `G` and `B'`, which take products to outputs, weights to points and inputs to points."""
-    points = np.array(_POINTS[: size + taps - 2], np.float64)
+    points = np.array(_POINTS[size + taps - 2], np.float64)
     others = [polyfromroots(np.delete(points, place)) for place in range(len(points))]
     outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
     scales = np.array([[polyval(point, other)] for point, other in zip(points, others, strict=True)])

@@ -67,8 +67,7 @@ class _Window:
     @property
     def sizes(self) -> list[int]:
         """Of a tile; 1 is the plain sum."""
-        most = MOST_POINTS[len(self.slides)]
-        return [size for size in range(1, most) if size == 1 or all(x.points(size) <= most for x in self.slides)]
+        return [size for size in range(1, MOST_POINTS) if all(x.points(size) <= MOST_POINTS for x in self.slides)]
 
 
 def use_winograd(program: Program, target: Target, decide: Decide) -> Program:
@@ -108,10 +107,8 @@ def _match(stage: Stage) -> _Window | None:
         for axis, tap in itertools.product(stage.axes, stage.reduce_axes)
         if (dilation := (index.stride(tap) or ZERO).value or 0) > 0 and index is axis.index + tap.index * dilation
         if all(sum(var in other.vars for other in image.indices) == 1 for var in (axis, tap))
-        if 1 < tap.extent.hi < MOST_POINTS[1]
+        if 1 < tap.extent.hi < MOST_POINTS
     ][-2:]
-    if any(slide.points(2) > MOST_POINTS[2] for slide in slides):
-        slides = slides[-1:]
     moving = {axis for slide in slides for axis in (slide.axis, slide.tap)}
     channels = tuple(axis for axis in stage.reduce_axes if axis not in moving)
     batch = tuple(axis for axis in stage.axes if axis not in moving and axis not in features)

@@ -1,0 +1,74 @@
+"""Runs ONNX's node tests, and writes docs/onnx-operators.md from the outcome. Needs the extra `test`."""
+
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+from einfuse._base.dtypes import DType
+
+ROOT = Path(__file__).resolve().parents[1]
+TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
+PAGE = """\
+# ONNX operators
+
+`python tools/write_onnx_support.py` writes this page from a run of the node tests of onnx {version}.
+
+Of the {plain:,} tests whose inputs and outputs are plain tensors of [einfuse's types](onnx.md), {passed:,} pass
+({share:.1%}), and the rest are refused as unsupported. Of the {other} with other types, {other_refused} are refused. None
+gives a wrong value. A test counts for each operator in its graph, except that the expansions of functions count for none.
+
+| Operator | Pass | Refused | Refused for their types |
+|---|---|---|---|
+{rows}
+"""
+
+
+def passing() -> set[str]:
+    """The suite fails unless each case is right, or is listed and refused."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "report.xml"
+        command = [sys.executable, "-m", "pytest", "-qn2", "tests/test_onnx_nodes.py", f"--junitxml={report}"]
+        subprocess.run(command, cwd=ROOT, check=True)
+        names = [case.attrib["name"] for case in ElementTree.parse(report).iter("testcase")]
+    refused = set((ROOT / "tests/test_onnx_nodes_refused.txt").read_text().split())
+    return {name.partition("[")[2].partition("-")[0] for name in names} - refused
+
+
+def is_plain(case: Any) -> bool:
+    graph = case.model.graph
+    return all(value.type.tensor_type.elem_type in TYPES for value in (*graph.input, *graph.output))
+
+
+def main() -> None:
+    with warnings.catch_warnings(action="ignore"):
+        cases = load_model_tests(kind="node")
+    passed, counts = passing(), defaultdict[str, list[int]](lambda: [0, 0, 0])
+    for case in cases:
+        column = 0 if case.name in passed else 1 if is_plain(case) else 2
+        for operator in {node.op_type for node in case.model.graph.node if "_expanded" not in case.name}:
+            counts[operator][column] += 1
+    plain = {case.name for case in cases if is_plain(case)}
+    others = {case.name for case in cases} - plain
+    rows = [f"| {name} | {' | '.join(str(count or '') for count in counts[name])} |" for name in sorted(counts)]
+    page = PAGE.format(
+        version=onnx.__version__,
+        plain=len(plain),
+        passed=len(plain & passed),
+        share=len(plain & passed) / len(plain),
+        other=len(others),
+        other_refused=len(others - passed),
+        rows="\n".join(rows),
+    )
+    (ROOT / "docs/onnx-operators.md").write_text(page)
+
+
+if __name__ == "__main__":
+    main()
