@@ -93,7 +93,7 @@ class WrongOutput(Exception):
 
 
 def judged_error(outputs: Sequence[Array], job: Job) -> float:
-    """ONNX Runtime's float32 sum of a million terms is itself beyond the tolerance, so a second judge may overrule it."""
+    """ONNX Runtime's float32 sum of a million terms is beyond the tolerance, so a second judge may overrule it."""
     try:
         return checked_error(outputs, ort(job)())
     except WrongOutput:
@@ -101,7 +101,8 @@ def judged_error(outputs: Sequence[Array], job: Job) -> float:
             raise
     from onnx.reference import ReferenceEvaluator
 
-    return checked_error(outputs, list(ReferenceEvaluator(str(job.path)).run(None, job.feeds)))
+    wanted: Any = ReferenceEvaluator(str(job.path)).run(None, job.feeds)
+    return checked_error(outputs, wanted)
 
 
 def checked_error(outputs: Sequence[Array], wanted: Sequence[Array]) -> float:

@@ -22,8 +22,8 @@ PAGE = """\
 `python tools/write_onnx_support.py` writes this page from a run of the node tests of onnx {version}.
 
 Of the {plain:,} tests whose inputs and outputs are plain tensors of [einfuse's types](onnx.md), {passed:,} pass
-({share:.1%}), and the rest are refused as unsupported. Of the {other} with other types, {other_refused} are refused. None
-gives a wrong value. A test counts for each operator in its graph, except that the expansions of functions count for none.
+({share:.1%}), and the rest are refused as unsupported. Of the {other} with other types, {other_refused} are refused.
+None gives a wrong value. A test counts for each operator in its graph, unless it is the expansion of a function.
 
 | Operator | Pass | Refused | Refused for their types |
 |---|---|---|---|

@@ -53,7 +53,9 @@ class DType(enum.Enum):
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """Importing ml_dtypes can take most of a second, so only bfloat16 pays for it."""
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16 if self is DType.BFLOAT16 else self.value)
+        if self is DType.BFLOAT16:
+            importlib.import_module("ml_dtypes")  # gives NumPy the name
+        return np.dtype(str(self))
 
     @property
     def lowest(self) -> Number:

@@ -17,9 +17,9 @@ from einfuse._codegen.llvm_ir import emit
 from einfuse._expr.index import Index, Size
 from einfuse._lower.launches import Launch, lower, temporaries
 from einfuse._runtime.plan import Code
+from einfuse._schedule.keys import sizes_in
 from einfuse._schedule.nest import Nest
 from einfuse._schedule.steps import Step, replay
-from einfuse._schedule.keys import sizes_in
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel, Param
@@ -53,9 +53,13 @@ class Compiled:
     launches: tuple[CompiledLaunch, ...]
 
 
-def compile_kernels(kernels: Sequence[Kernel], recorded: Mapping[Kernel, Steps], settings: Settings, workers: Workers) -> dict[Kernel, list[Compiled]]:
+def compile_kernels(
+    kernels: Sequence[Kernel], recorded: Mapping[Kernel, Steps], settings: Settings, workers: Workers
+) -> dict[Kernel, list[Compiled]]:
     longest_first = sorted(kernels, key=lambda kernel: -len(kernel.text))
-    jobs = [functools.partial(compile_kernel, x, settings.target, settings.threads, recorded.get(x)) for x in longest_first]
+    jobs = [
+        functools.partial(compile_kernel, x, settings.target, settings.threads, recorded.get(x)) for x in longest_first
+    ]
     compiled = workers.run(jobs, lambda done: settings.report("compiling kernels", done, len(jobs)))
     return dict(zip(longest_first, compiled, strict=True))
 

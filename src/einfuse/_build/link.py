@@ -9,7 +9,7 @@ from einfuse._build.kernels import Compiled, CompiledLaunch
 from einfuse._build.weights import Weights
 from einfuse._expr.index import Index, Size
 from einfuse._fuse.extract import Instance
-from einfuse._runtime.plan import Call, Code, Plan, Port, Temporary, sizes_of
+from einfuse._runtime.plan import Call, Plan, Port, Temporary, sizes_of
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Constant, Program, Tensor
 from einfuse._tensor.kernel import Kernel

@@ -6,6 +6,7 @@ from einfuse._base.dtypes import Array
 from einfuse._build.kernels import compile_kernels
 from einfuse._build.link import link_program
 from einfuse._build.settings import Settings
+from einfuse._build.workers import Workers
 from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
@@ -17,7 +18,6 @@ from einfuse._rewrite.winograd import use_winograd
 from einfuse._runtime.plan import Plan, RecordUse
 from einfuse._target.host import usable_cores
 from einfuse._tensor.ir import Program
-from einfuse._build.workers import Workers
 
 _TENSORS_A_WORKER = 100  # fewer are compiled before a worker has started
 _MOST_WORKERS = 15

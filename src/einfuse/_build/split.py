@@ -34,7 +34,11 @@ from einfuse._tensor.control import (
 from einfuse._tensor.ir import Input, Output, Program, Stage, Tensor, ancestors
 
 
-def build(program: Program, settings: Settings, build_plain: Callable[[Program, Settings], tuple[Plan, Array]] = pipeline.build) -> tuple[Plan | HostPlan, Array]:
+def build(
+    program: Program,
+    settings: Settings,
+    build_plain: Callable[[Program, Settings], tuple[Plan, Array]] = pipeline.build,
+) -> tuple[Plan | HostPlan, Array]:
     """The plan and its weights. A program that needs no host keeps its single native call."""
     if _is_plain(program):
         return build_plain(program, settings)

@@ -31,7 +31,7 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuning:
-    """`choices` has the stored steps by kernel, None for the default. A search reads the `questions` that were asked."""
+    """`choices` has the stored steps by kernel, None for the default. A search reads the `questions` asked."""
 
     choices: Mapping[str, list[list[object]] | None] = field(default_factory=dict)
     decisions: Mapping[str, int | None] = field(default_factory=dict)
