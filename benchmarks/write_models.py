@@ -141,7 +141,7 @@ MODELS: dict[str, Writer] = {
         lambda: tr.Wav2Vec2Model.from_pretrained("facebook/wav2vec2-base-960h"),
         lambda: {"input_values": torch.randn(1, 32000)},
     ),
-    "swin_tiny": exported(lambda: tr.SwinModel(tr.SwinConfig()), image),
+    "swin_tiny": exported(lambda: tr.SwinModel(tr.SwinConfig(attn_implementation="eager")), image),
     "mobilevit_small": exported(lambda: calibrated(tr.MobileViTModel(tr.MobileViTConfig())), image),
     "llama_small": exported(lambda: tr.LlamaModel(LLAMA_SMALL), text),
 }
