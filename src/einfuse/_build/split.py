@@ -37,9 +37,10 @@ from einfuse._tensor.ir import Input, Output, Program, Stage, Tensor, ancestors
 def build(
     program: Program,
     settings: Settings,
-    build_plain: Callable[[Program, Settings], tuple[Plan, Array]] = pipeline.build,
+    build_plain: Callable[[Program, Settings], tuple[Plan, Array]] | None = None,
 ) -> tuple[Plan | HostPlan, Array]:
     """The plan and its weights. A program that needs no host keeps its single native call."""
+    build_plain = build_plain or pipeline.build
     if _is_plain(program):
         return build_plain(program, settings)
     main, pieces = _split(program)
