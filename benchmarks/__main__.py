@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import frozen_graph, fusion, matmul, models, scaling, startup, symbolic, torch_compile
+from benchmarks import deployment, frozen_graph, fusion, matmul, models, scaling, startup, symbolic, torch_compile
 from benchmarks.fusion_cases import CASES
 from benchmarks.report import Report, processor
 from einfuse._target.host import usable_cores
@@ -75,6 +75,30 @@ def startup_command(
     paths = _paths(folder, names)
     with Report(threads, json) as report:
         startup.run(report, paths, threads, turns)
+
+
+@app.command("saved")
+def saved_command(
+    folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None
+) -> None:
+    """Time a saved module's first result from the start of its process, and race it against the compiled one."""
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        deployment.saved(report, paths, threads, turns)
+
+
+@app.command("export")
+def export_command(
+    folder: Folder,
+    length: Annotated[list[int] | None, typer.Option(min=1, max=512, help="A length to race at; may repeat.")] = None,
+    threads: Threads = CORES,
+    turns: Turns = TURNS,
+    json: Json = None,
+) -> None:
+    """Race minilm, exported to C, against the same compile in Python. Needs a C compiler."""
+    (path,) = _paths(folder, ["minilm"])
+    with Report(threads, json) as report:
+        deployment.exported(report, path, length or deployment.LENGTHS, threads, turns)
 
 
 @app.command("matmul")

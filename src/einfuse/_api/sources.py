@@ -69,6 +69,8 @@ def _file(path: Path) -> Source:
             return _onnx(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".pb":
             return _tensorflow(path.absolute(), file_digest(path))
+        if path.suffix.lower() == ".efm":
+            raise InputError(f"{path} is a saved module, which is already compiled; open it with einfuse.load")
         return _einstein(path.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, and the name of an ONNX model must end in .onnx") from None

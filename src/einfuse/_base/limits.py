@@ -1,4 +1,5 @@
 """Numbers that the compiler and the runtime must agree on."""
 
+MOST_THREADS = 1024
 ALIGNMENT = 64  # of every buffer that the compiler owns: a cache line, and the widest vector
 SPARE_BYTES = 1024  # readable after the arena, the weights and scratch: the longest vector loop of the widest type

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import llvmlite.binding as llvm
 
@@ -41,6 +41,18 @@ def _constants_near_their_uses(triple: str) -> Iterator[None]:
         yield
     finally:
         llvm.set_option("", "-disable-machine-licm=0")
+
+
+def joined(sources: Sequence[str], public: Container[str]) -> str:
+    """One module for all the sources, in which only the functions `public` can be seen from outside."""
+    context = llvm.create_context()
+    whole, *others = (llvm.parse_assembly(source, context) for source in sources)
+    for other in others:
+        whole.link_in(other)
+    for function in whole.functions:
+        if not function.is_declaration and function.name not in public:
+            function.linkage = "internal"
+    return str(whole)
 
 
 def object_code(source: str, triple: str, cpu: str) -> bytes:

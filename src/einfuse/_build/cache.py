@@ -12,7 +12,7 @@ import hashlib
 import os
 import pickle
 import sys
-import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import platformdirs
 import xxhash
 
 from einfuse._base.dtypes import Array
+from einfuse._base.files import DRAFT_SUFFIX, replacing
 from einfuse._runtime.memory import allocate
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.steps import HostPlan
@@ -29,6 +30,8 @@ FORMAT_VERSION = 1
 LARGEST_CACHE = 8 << 30
 _MAGIC = b"einfuse cache %d\n" % FORMAT_VERSION
 _DIGEST_BYTES, _LENGTH_BYTES = 16, 8
+_ENTRIES, _DRAFTS = "[0-9a-f]" * 32 + ".module", f"*{DRAFT_SUFFIX}"
+_ABANDONED_SECONDS = 3600  # a draft this old was left by a process that was killed
 
 
 def folder() -> Path:
@@ -63,7 +66,7 @@ def load(entry: Path, beside: Path) -> tuple[Plan | HostPlan, Array] | None:
                 return None
             header, weights = file.read(length), allocate(rest)
             file.readinto(weights.data)
-        if _digest(header, weights) != digest:
+        if _digest(entry, header, weights) != digest:
             return None
         plan, files = pickle.loads(header)
         if digests(beside, files) != files:
@@ -90,25 +93,49 @@ def store(entry: Path, plan: Plan | HostPlan, weights: Array, beside: Path, file
     with contextlib.suppress(OSError):
         header = pickle.dumps((plan, files))
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            with (draft := Path(scratch, entry.name)).open("wb") as file:
-                file.writelines([_MAGIC, _digest(header, weights), len(header).to_bytes(_LENGTH_BYTES), header])
-                file.write(weights.data)
-            draft.replace(entry)
-        _evict(entry.parent)
+        with replacing(entry, durable=False) as file:  # after a power cut, the checksum tells
+            file.writelines([_MAGIC, _digest(entry, header, weights), len(header).to_bytes(_LENGTH_BYTES), header])
+            file.write(weights.data)
+    with contextlib.suppress(OSError):
+        _evict()
 
 
-def _digest(header: bytes, weights: Array) -> bytes:
-    digest = xxhash.xxh3_128(header, seed=len(header))  # where the header ends is part of the content
+def _digest(entry: Path, header: bytes, weights: Array) -> bytes:
+    digest = xxhash.xxh3_128(
+        entry.name.encode() + header, seed=len(header)
+    )  # where the header ends is part of the content
     digest.update(weights.data)
     return digest.digest()
 
 
-def _evict(cache: Path) -> None:
+def entries() -> dict[Path, os.stat_result]:
+    """From the one used last to the one used longest ago."""
+    return dict(sorted(_files(_ENTRIES).items(), key=lambda pair: -pair[1].st_mtime_ns))
+
+
+def clear() -> list[int]:
+    """Remove the cache's own files, and return their sizes. The folder may hold others."""
+    found = _files(_ENTRIES) | _files(_DRAFTS)
+    for path in found:
+        path.unlink(missing_ok=True)
+    return [status.st_size for status in found.values()]
+
+
+def _files(pattern: str) -> dict[Path, os.stat_result]:
+    found = {}
+    for path in folder().glob(pattern):
+        with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
+            found[path] = path.stat()
+    return found
+
+
+def _evict() -> None:
     """Drop the entries that were used longest ago, until the rest fit. The newest always stays."""
-    entries = sorted(((path.stat(), path) for path in cache.glob("*.module")), key=lambda pair: -pair[0].st_mtime)
+    for path, status in _files(_DRAFTS).items():
+        if status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
     total = 0
-    for status, path in entries:
+    for path, status in entries().items():
         if total and total + status.st_size > LARGEST_CACHE:
-            path.unlink()
+            path.unlink(missing_ok=True)
         total += status.st_size

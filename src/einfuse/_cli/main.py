@@ -9,12 +9,13 @@ from typing import Annotated
 
 import typer
 
-from einfuse._base.errors import Error
+from einfuse._base.errors import Error, UnsupportedError
 from einfuse._build.tuning import describe_use
-from einfuse._cli import bench, explain, hub, profile, run, tune
+from einfuse._cli import bench, cache, explain, export, hub, profile, run, tune
 from einfuse._cli.feeds import parse_shapes, read_arrays
 from einfuse._cli.subject import Report, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
+from einfuse._runtime.export.folder import check_name
 from einfuse._runtime.plan import RecordUse
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cache.app, name="cache")
 
 Model = Annotated[
     str, typer.Argument(help="An .onnx file, einstein_v2 text or a file of it, or hf:OWNER/REPO/path/in/repo.onnx.")
@@ -111,6 +113,32 @@ def explain_command(
         _introduce(report, records)
         print()
     print(text)
+
+
+@app.command("export")
+def export_command(
+    model: Model,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Write the files here.")],
+    name: Annotated[str, typer.Option(help="What the files and the C functions are called.")] = "model",
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    target: Target = "cpu",
+    threads: Threads = None,
+    records: Records = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a C library that needs no Python: code, a header, the weights and an example."""
+    check_name(name)
+    subject = prepare(model, inputs, shape or [], target, threads, records)
+    if subject.module._executable is None:
+        raise UnsupportedError("the values of this model's inputs decide its shapes, so it has no one code to export")
+    report = export.write(subject, output, name)
+    if as_json:
+        print(json.dumps(report | {"records": subject.module.records._asdict()}, indent=2))
+    else:
+        export.show(report)
+        if records:
+            print(plain_lines(describe_use(subject.module.records, records)))
 
 
 @app.command("tune")

@@ -1,6 +1,6 @@
 """Facts about sizes that could not be proved, and so are checked at each call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from einfuse._expr.index import Index, Var
@@ -15,6 +15,8 @@ class Guard:
     shown: tuple[Index, ...] = ()
 
     def complaint(self, value_of: Callable[[Var], int]) -> str:
+        return self.filled(index.evaluate(value_of) for index in self.shown)
+
+    def filled(self, values: Iterable[object]) -> str:
         first, *pieces = self.message.rsplit("{}", len(self.shown))
-        values = [index.evaluate(value_of) for index in self.shown]
         return first + "".join(f"{value}{piece}" for value, piece in zip(values, pieces, strict=True))

@@ -11,20 +11,20 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._base.limits import ALIGNMENT, SPARE_BYTES
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _SMALLEST_RECYCLED = 32 << 10
 _MOST_KEPT = 3
 
 
 def allocate(size: int) -> Array:
     """`size` aligned zero bytes that may be read past their end."""
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 4 else ALIGNMENT
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 4 else ALIGNMENT
     length = -(-(size + SPARE_BYTES) // alignment) * alignment + alignment
     try:
         pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot allocate {size:,} bytes: {error}") from None
-    if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if alignment == HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
     block = np.frombuffer(pages, np.uint8)

@@ -8,8 +8,8 @@
 %Job = type { ptr, ptr, i64, i64, ptr, ptr, i64, ptr, ptr, i64, i64 }
 ; function, slots, first task, end task
 %Chunk = type { ptr, ptr, i64, i64 }
-; mutex, condition, taken, sleepers, workers in the job, generation, job
-%Pool = type { [16 x i64], [16 x i64], i64, i64, i64, i64, ptr }
+; mutex, condition, taken, sleepers, workers in the job, generation, job, whether it is dismissed
+%Pool = type { [16 x i64], [16 x i64], i64, i64, i64, i64, ptr, i64 }
 ; The first counter is of finished chunks; then each thread has one for its next chunk.
 %Counter = type [16 x i64]
 
@@ -203,6 +203,7 @@ entry:
   %inside = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %generation = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %job.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %dismissed.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
   br label %idle
 idle:
   %served = phi i64 [ 0, %entry ], [ %current, %leave ]
@@ -235,6 +236,12 @@ get.up:
   br label %join
 join:
   %current = load atomic i64, ptr %generation seq_cst, align 8
+  %dismissed = load atomic i64, ptr %dismissed.at seq_cst, align 8
+  %employed = icmp eq i64 %dismissed, 0
+  br i1 %employed, label %enter, label %retire
+retire:
+  ret ptr null
+enter:
   ; While this count is raised, the caller keeps the job alive.
   atomicrmw add ptr %inside, i64 1 seq_cst
   %job = load atomic ptr, ptr %job.at seq_cst, align 8
@@ -249,9 +256,36 @@ help:
   call void @work(ptr %job, i64 %id)
   br label %leave
 leave:
-  %spin.next = phi i64 [ $spin, %help ], [ $spin, %join ], [ 0, %check.need ]
+  %spin.next = phi i64 [ $spin, %help ], [ $spin, %enter ], [ 0, %check.need ]
   atomicrmw sub ptr %inside, i64 1 seq_cst
   br label %idle
+}
+
+; Tell the workers that there is news, and wake those that sleep.
+define internal void @announce(ptr %pool) nounwind {
+entry:
+  %sleepers = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  atomicrmw add ptr %generation, i64 1 seq_cst
+  %asleep = load atomic i64, ptr %sleepers seq_cst, align 8
+  %quiet = icmp eq i64 %asleep, 0
+  br i1 %quiet, label %done, label %wake
+wake:
+  %condition = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  call i32 @pthread_mutex_lock(ptr %pool)
+  call i32 @pthread_mutex_unlock(ptr %pool)
+  call i32 @pthread_cond_broadcast(ptr %condition)
+  br label %done
+done:
+  ret void
+}
+
+; Make the workers of an idle pool end.
+define internal void @dismiss(ptr %pool) nounwind {
+  %dismissed.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  store atomic i64 1, ptr %dismissed.at seq_cst, align 8
+  call void @announce(ptr %pool)
+  ret void
 }
 
 ; Run a job on a tuple of NumPy arrays. Returns the first chunk that failed, or -1.
@@ -299,27 +333,15 @@ alone:
   call void @work(ptr %job, i64 0)
   br label %done
 post:
-  %sleepers = getelementptr %Pool, ptr %pool, i64 0, i32 3
   %inside = getelementptr %Pool, ptr %pool, i64 0, i32 4
-  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %job.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
   store atomic ptr %job, ptr %job.at seq_cst, align 8
-  atomicrmw add ptr %generation, i64 1 seq_cst
-  %asleep = load atomic i64, ptr %sleepers seq_cst, align 8
-  %quiet = icmp eq i64 %asleep, 0
-  br i1 %quiet, label %together, label %wake
-wake:
-  %condition = getelementptr %Pool, ptr %pool, i64 0, i32 1
-  call i32 @pthread_mutex_lock(ptr %pool)
-  call i32 @pthread_mutex_unlock(ptr %pool)
-  call i32 @pthread_cond_broadcast(ptr %condition)
-  br label %together
-together:
+  call void @announce(ptr %pool)
   call void @work(ptr %job, i64 0)
   store atomic ptr null, ptr %job.at seq_cst, align 8
   br label %look
 look:
-  %spins = phi i64 [ 0, %together ], [ %spins.next, %linger ]
+  %spins = phi i64 [ 0, %post ], [ %spins.next, %linger ]
   %present = load atomic i64, ptr %inside seq_cst, align 8
   %empty = icmp eq i64 %present, 0
   br i1 %empty, label %release, label %linger

@@ -1,0 +1,21 @@
+"""`einfuse export`."""
+
+from pathlib import Path
+
+from einfuse._cli.subject import Report, Subject
+from einfuse._cli.terminal import amount, plain, print_table
+from einfuse._runtime.export.folder import export
+from einfuse._runtime.sizing import bind_sizes
+
+
+def write(subject: Subject, folder: Path, name: str) -> Report:
+    plan = subject.executable.plan
+    usual = bind_sizes(plan.feeds, [array.shape for array in subject.arrays])
+    files, lacking = export(folder, name, plan, subject.executable.weights, usual)
+    return {"files": {str(path): path.stat().st_size for path in files}, "missing_linkers": lacking}
+
+
+def show(report: Report) -> None:
+    print_table(["file", ">size"], [[path, amount(size, "B")] for path, size in report["files"].items()])
+    if lacking := report["missing_linkers"]:
+        print(plain(f"\nNo shared library was written: linking it needs {' or '.join(lacking)}, or set CC."))

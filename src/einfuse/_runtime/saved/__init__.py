@@ -1,0 +1,1 @@
+"""Saved modules. docs/saved-format.md is the specification: every later release must read what it describes."""
