@@ -19,6 +19,7 @@ from einfuse._schedule.steps import (
     ComputeAt,
     ComputeRoot,
     ComputeWith,
+    DoubleBuffer,
     FollowFusedSplit,
     FollowSplit,
     Fuse,
@@ -32,6 +33,8 @@ from einfuse._schedule.steps import (
     StorageAlign,
     runnable,
 )
+from einfuse._target.cpu import AVX2
+from einfuse._target.gpu import cuda
 
 _FACTORS = (1, 2, 2, 3, 3, 4, 5, 6, 8, 16, 19, 32)
 _MOST_COPIES = 24  # of any stage's body, which keeps compiles short
@@ -50,6 +53,8 @@ class RandomSchedules:
     The steps that it returns have been through their stored form.
     """
 
+    target = AVX2
+
     def __init__(self, rng):
         self.rng, self.used, self.log = rng, Counter(), []
 
@@ -60,19 +65,24 @@ class RandomSchedules:
         rounds += [(self.reorder, 0.6), (self.compute_with, 0.6), (self.compute_at, 0.85), (self.compute_root, 0.05)]
         rounds += [(self.fuse, 0.3), (self.split, 0.15), (self.vectorize, 0.7), (self.parallel, 0.6)]
         rounds += [(self.unroll, 0.6), (self.unroll, 0.3), (self.pragma, 0.15), (self.storage_align, 0.2)]
-        for propose, chance in [*rounds, (self.prefetch, 0.15)]:
+        for propose, chance in [*rounds, *self.last_rounds()]:
             for name in reversed(list(self.nest.by_name)):
                 if self.rng.random() < chance and self.nest[name].loops:
                     propose(self.nest[name])
         self.log += [kernel.text, *map(repr, self.steps), repr(self.nest)]
-        return stored_steps(kernel, json.loads(json.dumps([encode(x, size_names(kernel)) for x in self.steps])))
+        return stored_steps(
+            kernel, json.loads(json.dumps([encode(x, size_names(kernel)) for x in self.steps])), self.target
+        )
+
+    def last_rounds(self):
+        return [(self.prefetch, 0.15)]
 
     def attempt(self, label, *steps):
         nest = self.nest
         try:
             for step in steps:
                 nest = step.apply(nest)
-            real = runnable(nest)
+            real = runnable(nest, self.target)
         except ScheduleError:
             return False
         if max(_copies(real, block) for block in real.blocks) > _MOST_COPIES:
@@ -200,6 +210,35 @@ class RandomSchedules:
             address = self.rng.choice(block.stage.all_axes).index * 1000 + 64
             tensor = self.rng.choice(block.stage.operands).name
             self.attempt("prefetch", Prefetch(block.name, self.rng.choice(block.loops).name, tensor, address))
+
+
+class RandomGpuSchedules(RandomSchedules):
+    target = cuda(90)
+
+    def last_rounds(self):
+        return [(self.bind, 0.9), (self.bind, 0.7), (self.bind, 0.5), (self.double_buffer, 0.8)]
+
+    def cache_read(self, block):
+        for tensor in block.stage.operands[:2]:
+            scope = self.rng.choice(["shared", "shared", "local"])
+            self.attempt(f"{scope} copy", CacheRead(tensor.name, (block.name,), f"{block.name}c{tensor.name}", scope))
+
+    def parallel(self, block):
+        kind = self.rng.choice([Kind.BLOCK_X, Kind.BLOCK_Y, Kind.BLOCK_Z])
+        self.attempt("blocks", Annotate(block.name, self.rng.choice(block.visible[:2]).name, kind))
+
+    def bind(self, block):
+        loop = self.rng.choice(block.visible)
+        kind = self.rng.choice([Kind.THREAD_X, Kind.THREAD_X, Kind.THREAD_Y, Kind.THREAD_Z, Kind.VIRTUAL_THREAD])
+        label = (
+            "across threads" if block.reduces(loop) else "cooperative" if block.site else str(kind).partition(".")[0]
+        )
+        if self.rng.random() < 0.5 or not self.attempt(label, Annotate(block.name, loop.name, kind)):
+            split = Split(block.name, loop.name, self.rng.choice([2, 3, 4, 8, 32]))
+            self.attempt(label, split, Annotate(block.name, loop.name + "i", kind))
+
+    def double_buffer(self, block):
+        self.attempt("double buffer", DoubleBuffer(block.name))
 
 
 def _copies(nest, block):

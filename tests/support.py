@@ -18,7 +18,8 @@ from einfuse._build.link import link_program
 from einfuse._build.settings import Settings
 from einfuse._rewrite.views import compose_views
 from einfuse._runtime.executable import Executable
-from einfuse._target.host import lacking, resolve_target
+from einfuse._target.host import lacking
+from einfuse._target.resolve import resolve_target
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 EFFORT = int(os.environ.get("EINFUSE_TEST_EFFORT", "1"))

@@ -8,7 +8,8 @@ from random_programs import RandomProgram
 from support import EFFORT, TARGETS, assert_close, assert_same, guarded_runs, onnx_runtime
 
 import einfuse
-from einfuse._target.host import lacking, resolve_target
+from einfuse._target.host import lacking
+from einfuse._target.resolve import resolve_target
 from einfuse._tensor.interpreter import interpret
 
 SETTINGS = list(itertools.product(TARGETS, (1, 2, 5)))

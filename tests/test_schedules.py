@@ -37,6 +37,7 @@ from einfuse._schedule.steps import (
     StorageAlign,
     replay,
 )
+from einfuse._target.cpu import AVX2
 from einfuse._tensor.interpreter import interpret
 from einfuse._tensor.ir import Reducer, compute, flatten, indices_of, reduce, row_major_strides
 from einfuse._tensor.kernel import Kernel, Param, Store, handle
@@ -88,7 +89,7 @@ def test_one_compile_of_matmul_and_softmax_serves_sizes_0_1_and_67():
         for stage in kernel.stages:
             inner = stage.all_axes[-1].name
             steps += [Split(stage.name, inner, 16), Annotate(stage.name, inner + "i", VECTOR)]
-        nests.append(replay(kernel, steps))
+        nests.append(replay(kernel, steps, AVX2))
         return steps
 
     run, rng = compile_scheduled(program, schedule, rewrite=False), np.random.default_rng(0)
@@ -110,7 +111,7 @@ def test_an_empty_region_needs_nothing_outside_the_stages_that_it_reads():
     u = compute("u", [5], lambda i: x[i])
     t = reduce("t", [3], [3], Reducer.SUM, lambda i, k: handle(u)[i[0] + k[0]])
     y = compute("y", [40], lambda i: build.when(build.less(i[0], 3), handle(t)[i], 0))
-    nest = replay(kernel_of([x], [u, t, y], y), [ComputeAt("t", "y", "i0"), ComputeAt("u", "y", "i0")])
+    nest = replay(kernel_of([x], [u, t, y], y), [ComputeAt("t", "y", "i0"), ComputeAt("u", "y", "i0")], AVX2)
     at = y.axes[0].index
     span = regions_inside(nest, Site("y", "i0"), (Span.exactly(at, as_index(1)),))["u"][0]
     for value in range(40):
@@ -251,4 +252,4 @@ SCATTER_REFUSALS = [
 def test_refusal(make, reason, steps):
     kernel = make()
     with pytest.raises(ScheduleError, match=reason):
-        replay(kernel, steps)
+        replay(kernel, steps, AVX2)

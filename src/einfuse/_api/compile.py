@@ -24,7 +24,9 @@ from einfuse._expr.memo import compiling
 from einfuse._runtime.hosted import Runnable, runnable
 from einfuse._runtime.plan import Port
 from einfuse._runtime.sizing import bind_sizes
-from einfuse._target.host import resolve_target, usable_cores
+from einfuse._target.gpu import AnyTarget, Dialect, Gpu
+from einfuse._target.host import usable_cores
+from einfuse._target.resolve import resolve_target
 from einfuse._tensor.ir import Program
 
 if TYPE_CHECKING:
@@ -44,7 +46,8 @@ def compile(
     """Compile einstein_v2 text, a path to an ONNX model or to such text, or an `onnx.ModelProto`.
 
     `shapes` pins the symbolic dimensions of inputs by name; left out, one compile serves every size. `target` is
-    `"cpu"` for this host or `"cpu:<LLVM cpu name>"`. `threads` defaults to the cores that the process may use.
+    `"cpu"` for this host, `"cpu:<LLVM cpu name>"`, `"cuda"`, `"cuda:<architecture>"` or `"opencl"`. `threads` defaults
+    to the cores that the process may use.
     `records` is a file that `einfuse.tune` wrote; `Module.records` says how many kernels it served.
     Every refusal is an `einfuse.Error`.
     """
@@ -58,7 +61,15 @@ def compile(
         raise InputError("a Schedule takes its shapes when it is made, and uses no records")
     with compiling():
         executable = runnable(*source._build(settings))
-    return Module(executable.plan.feeds, lambda _: executable, executable)
+    return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
+
+
+def module_type(target: AnyTarget) -> type[Module]:
+    if not isinstance(target, Gpu) or target.dialect is not Dialect.CUDA:
+        return Module
+    from einfuse._api.cuda_module import CudaModule
+
+    return CudaModule
 
 
 def settings_for(
@@ -66,7 +77,8 @@ def settings_for(
 ) -> Settings:
     if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= _MOST_THREADS):
         raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
-    resolved, count = resolve_target(str(target)), int(threads or usable_cores())
+    resolved = resolve_target(str(target))
+    count = 1 if isinstance(resolved, Gpu) else int(threads or usable_cores())
     return Settings(resolved, count, progress, Tuning() if records is None else Tuning.read(records, resolved, count))
 
 
@@ -76,7 +88,7 @@ def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, s
         executable = _executable(opened, pinned, {}, settings)
     except NeedsValues as need:
         return _specialising_module(opened, settings, need)
-    return Module(executable.plan.feeds, lambda _: executable, executable)
+    return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
 
 
 def _watched(source: object) -> Source:
@@ -154,4 +166,4 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
                     raise
                 deciding.update(further.names)
 
-    return Module(feeds, choose, None)
+    return module_type(settings.target)(feeds, choose, None)

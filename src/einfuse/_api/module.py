@@ -30,12 +30,12 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """Its LLVM IR."""
+        """Its LLVM IR, CUDA C or OpenCL C."""
         return zlib.decompress(self._code.source).decode()
 
     @property
     def binary(self) -> bytes:
-        """Its machine code, as an object file."""
+        """Its machine code, as an object file or a cubin. An OpenCL driver is given the source instead."""
         return self._code.binary
 
     def __repr__(self) -> str:

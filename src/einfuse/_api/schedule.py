@@ -173,6 +173,14 @@ class Schedule(Scheduled):
         """At each iteration, start to fetch a tensor's element at a row-major `address` over the stage's axes."""
         return self._call("prefetch", stage, loop, tensor, address)
 
+    def double_buffer(self, stage: str) -> Self:
+        """Keep two copies of a stage in a GPU's shared memory, and fetch the next while this one is read."""
+        return self._call("double_buffer", stage)
+
+    def tensorize(self, stage: str, loop: str) -> Self:
+        """Do a loop of 16 terms, and the totals that a warp holds, on a GPU's tensor cores."""
+        return self._call("tensorize", stage, loop)
+
     def _call(self, *call: object) -> Self:
         with compiling():
             self._apply(calls.decode(call, self._nest, self._sizes))

@@ -35,14 +35,14 @@ def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Vari
     script = Script(kernel, target, threads)
     try:
         _schedule_fused(script)
-        replay(kernel, script.steps)
+        replay(kernel, script.steps, target)
     except ScheduleError:
         return [Variant(in_phases())]
     fused = Variant(tuple(script.steps), 1 - apart)
     return [fused] if apart is ZERO else [fused, Variant(in_phases(), apart)]
 
 
-def _at_least(value: Index, bound: Index | int) -> Index:
+def at_least(value: Index, bound: Index | int) -> Index:
     return minimum(maximum(value - bound + 1, 0), 1)
 
 
@@ -56,8 +56,8 @@ def _wants_phases(kernel: Kernel, threads: int) -> Index:
     rows, length = product(aligned[-1].shape[: kernel.shared]), ZERO
     for stage in aligned:
         length = maximum(length, product(axis.extent for axis in stage.all_axes[kernel.shared :]))
-    uneven = _at_least(rows % threads, 1) if rows.value is not None else ONE
-    return _at_least(length, LONG_ROW) * (1 - _at_least(rows, 4 * threads)) * uneven
+    uneven = at_least(rows % threads, 1) if rows.value is not None else ONE
+    return at_least(length, LONG_ROW) * (1 - at_least(rows, 4 * threads)) * uneven
 
 
 def _schedule_fused(script: Script) -> None:

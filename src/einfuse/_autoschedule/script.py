@@ -18,10 +18,9 @@ _DRIFT = 0.04
 IRREGULAR = 1 << 40  # the stride of an access that is not affine
 
 
-class Script:
-    def __init__(self, kernel: Kernel, target: Target, threads: int) -> None:
-        self.kernel, self.target, self.threads = kernel, target, threads
-        self.nest = Nest.of(kernel)
+class Draft:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.nest = kernel, Nest.of(kernel)
         self.steps: list[Step] = []
 
     def add(self, step: Step) -> None:
@@ -31,10 +30,6 @@ class Script:
     def stage(self, name: str) -> Stage:
         return self.nest[name].stage
 
-    def lanes(self, stage: Stage) -> int:
-        """How many of the stage's elements one register holds; narrow types are vectorized like float32."""
-        return self.target.lanes * 4 // max(stage.dtype.bytes, 4)
-
     def place(self, name: str, site: Site, shared: int) -> None:
         """Compute a stage at `site`. A result follows the host's first `shared` axes."""
         block = self.nest[name]
@@ -43,6 +38,18 @@ class Script:
         else:
             follows = tuple(axis if axis < shared else None for axis in range(block.stage.rank))
             self.add(ComputeWith(name, site.stage, site.loop, follows))
+
+
+class Script(Draft):
+    """For a CPU."""
+
+    def __init__(self, kernel: Kernel, target: Target, threads: int) -> None:
+        super().__init__(kernel)
+        self.target, self.threads = target, threads
+
+    def lanes(self, stage: Stage) -> int:
+        """How many of the stage's elements one register holds; narrow types are vectorized like float32."""
+        return self.target.lanes * 4 // max(stage.dtype.bytes, 4)
 
 
 class Loops:

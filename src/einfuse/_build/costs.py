@@ -3,13 +3,13 @@
 from einfuse._expr.index import ZERO, Index, minimum
 from einfuse._expr.scalar import Op, postorder
 from einfuse._lower.launches import Launch
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import WARP, AnyTarget, Gpu
 from einfuse._tensor.patterns import instructions, points
 
 _BYTES_A_CYCLE = 16
 
 
-def launch_costs(launch: Launch, target: Target) -> tuple[Index, Index, Index]:
+def launch_costs(launch: Launch, target: AnyTarget) -> tuple[Index, Index, Index]:
     """Cycles on one core, floating-point operations, and bytes of memory read or written."""
     work = flops = traffic = ZERO
     for stage in (block.stage for block in launch.blocks):
@@ -20,4 +20,5 @@ def launch_costs(launch: Launch, target: Target) -> tuple[Index, Index, Index]:
         readers = [block.stage for block in launch.blocks if any(x.name == buffer.name for x in block.stage.operands)]
         touched = minimum(buffer.size, sum(map(points, readers), ZERO)) if readers else buffer.size
         traffic += touched * buffer.dtype.bytes
-    return work // (target.lanes * target.fma_rate) + traffic // _BYTES_A_CYCLE, flops, traffic
+    rate = WARP if isinstance(target, Gpu) else target.lanes * target.fma_rate
+    return work // rate + traffic // _BYTES_A_CYCLE, flops, traffic

@@ -8,19 +8,25 @@ from dataclasses import dataclass
 import xxhash
 
 from einfuse._autoschedule.choose import Variant, default_schedules
+from einfuse._autoschedule.gpu.choose import gpu_schedules
 from einfuse._base.machine_code import object_code
 from einfuse._build.costs import launch_costs
 from einfuse._build.in_place import overwritable
 from einfuse._build.settings import Settings
 from einfuse._build.workers import Workers
+from einfuse._codegen.gpu.nvrtc import assemble
+from einfuse._codegen.gpu.source import emit as emit_c
 from einfuse._codegen.llvm_ir import emit
 from einfuse._expr.index import Index, Size
-from einfuse._lower.launches import Launch, lower, temporaries
-from einfuse._runtime.plan import Code
+from einfuse._loops.ir import Checked, Space
+from einfuse._lower.gpu.nest import lower_for_gpu
+from einfuse._lower.launches import Launch, lower, lower_for_cpu, temporaries
+from einfuse._runtime.plan import Code, DeviceCode
+from einfuse._schedule.gpu.placement import place
 from einfuse._schedule.keys import sizes_in
 from einfuse._schedule.nest import Nest
 from einfuse._schedule.steps import Step, replay
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget, Dialect, Gpu
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel, Param
 from einfuse._tensor.patterns import axes_in, points
@@ -64,20 +70,22 @@ def compile_kernels(
     return dict(zip(longest_first, compiled, strict=True))
 
 
-def compile_kernel(kernel: Kernel, target: Target, threads: int, steps: Steps = None) -> list[Compiled]:
+def compile_kernel(kernel: Kernel, target: AnyTarget, threads: int, steps: Steps = None) -> list[Compiled]:
     return [compile_variant(kernel, variant, target) for variant in variants_of(kernel, target, threads, steps)]
 
 
-def variants_of(kernel: Kernel, target: Target, threads: int, steps: Steps) -> list[Variant]:
+def variants_of(kernel: Kernel, target: AnyTarget, threads: int, steps: Steps) -> list[Variant]:
     """Tuned steps replace the general variant. Any other stays, for the sizes that it serves."""
     if steps is not None and not sizes_in(kernel):
         return [Variant(steps)]
-    general, *others = default_schedules(kernel, target, threads)
+    general, *others = (
+        gpu_schedules(kernel, target) if isinstance(target, Gpu) else default_schedules(kernel, target, threads)
+    )
     return [general if steps is None else Variant(steps, general.chosen), *others]
 
 
-def compile_variant(kernel: Kernel, variant: Variant, target: Target) -> Compiled:
-    nest = replay(kernel, variant.steps)
+def compile_variant(kernel: Kernel, variant: Variant, target: AnyTarget) -> Compiled:
+    nest = replay(kernel, variant.steps, target)
     launches = [
         CompiledLaunch(
             _code(nest, launch, target),
@@ -87,20 +95,26 @@ def compile_variant(kernel: Kernel, variant: Variant, target: Target) -> Compile
             launch.function.tasks,
             launch.function.scratch_bytes,
             launch_costs(launch, target),
-            tuple(overwritable(kernel, nest, launch.blocks)),
+            () if isinstance(target, Gpu) else tuple(overwritable(kernel, nest, launch.blocks)),
         )
         for launch in launches_of(nest, target)
     ]
     return Compiled(variant.chosen, _constant_stages(nest), tuple(temporaries(nest)), tuple(launches))
 
 
-def launches_of(nest: Nest, target: Target) -> list[Launch]:
-    return lower(nest, target.lanes, {stage.name for stage in _constant_stages(nest)})
+def launches_of(nest: Nest, target: AnyTarget) -> list[Launch]:
+    how = (
+        functools.partial(lower_for_gpu, target)
+        if isinstance(target, Gpu)
+        else functools.partial(lower_for_cpu, target.lanes)
+    )
+    return lower(nest, how, {stage.name for stage in _constant_stages(nest)})
 
 
-def source_of(launch: Launch, target: Target) -> tuple[str, str]:
-    """The launch's symbol and its LLVM IR. The symbol is a digest, so launches that come out alike share their code."""
-    source = emit(launch.function, _UNNAMED, target)
+def source_of(launch: Launch, target: AnyTarget) -> tuple[str, str]:
+    """The launch's symbol and its source. The symbol is a digest, so launches that come out alike share their code."""
+    function = launch.function
+    source = emit_c(function, _UNNAMED, target.dialect) if isinstance(target, Gpu) else emit(function, _UNNAMED, target)
     symbol = "kernel_" + xxhash.xxh3_128_hexdigest((source + _stages_text(launch)).encode())
     return symbol, source.replace(_UNNAMED, symbol)
 
@@ -109,10 +123,19 @@ def _stages_text(launch: Launch) -> str:
     return "\n".join(repr(block.stage) for block in launch.blocks)
 
 
-def _code(nest: Nest, launch: Launch, target: Target) -> Code:
+def _code(nest: Nest, launch: Launch, target: AnyTarget) -> Code:
     symbol, source = source_of(launch, target)
-    binary, schedule = object_code(source, target.triple, target.cpu), repr(Nest(nest.params, launch.blocks))
-    return Code(symbol, binary, zlib.compress(source.encode(), 1), _stages_text(launch), schedule)
+    trips = place(nest, nest.root_of(launch.blocks[0])).trips if isinstance(target, Gpu) else {}
+    texts = zlib.compress(source.encode(), 1), _stages_text(launch), Nest(nest.params, launch.blocks).text(trips)
+    if not isinstance(target, Gpu):
+        return Code(symbol, object_code(source, target.triple, target.cpu), *texts)
+    function = launch.function
+    shared = sum(buffer.size.hi * buffer.dtype.bytes for buffer in function.declared(Space.SHARED))
+    needs = function.block_size, shared, any(isinstance(node, Checked) for node in function.nodes)
+    if target.dialect is Dialect.OPENCL:  # the driver builds it
+        return Code(symbol, source.encode(), *texts, DeviceCode(*needs))
+    built = assemble(source, target.name)
+    return Code(symbol, built.cubin, *texts, DeviceCode(*needs, built.registers, built.spilled_bytes))
 
 
 def _constant_stages(nest: Nest) -> tuple[Stage, ...]:

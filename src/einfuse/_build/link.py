@@ -10,7 +10,7 @@ from einfuse._build.weights import Weights
 from einfuse._expr.index import Index, Size
 from einfuse._fuse.extract import Instance
 from einfuse._runtime.plan import Call, Plan, Port, Temporary, sizes_of
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Constant, Program, Tensor
 from einfuse._tensor.kernel import Kernel
 
@@ -42,7 +42,7 @@ def link_program(
     program: Program,
     instances: Sequence[Instance],
     compiled: Mapping[Kernel, Sequence[Compiled]],
-    target: Target,
+    target: AnyTarget,
     threads: int,
 ) -> tuple[Plan, Array]:
     ports: list[Tensor] = [*program.inputs, *(output.tensor for output in program.outputs)]

@@ -16,25 +16,31 @@ from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
 from einfuse._runtime.plan import Plan, RecordUse
+from einfuse._target.gpu import Gpu
 from einfuse._target.host import usable_cores
 from einfuse._tensor.ir import Program
 
 _TENSORS_A_WORKER = 100  # fewer are compiled before a worker has started
 _MOST_WORKERS = 15
+_GPU_RUN = 8  # elements in the shortest run that a GPU reads efficiently
 
 
 def rewrite(program: Program, settings: Settings) -> Program:
     program = compose_views(program)  # leaves every stage in normal form, which the others rely on
     program = inline_elementwise(program)
-    program = separate_operands(program)
-    if (transformed := use_winograd(program, settings.target, settings.tuning.decide)) is not program:
+    target = settings.target
+    program = separate_operands(program, keep_halves=isinstance(target, Gpu))
+    if (
+        not isinstance(target, Gpu)
+        and (transformed := use_winograd(program, target, settings.tuning.decide)) is not program
+    ):
         program = inline_elementwise(transformed)
     program = align_reductions(program)
     return privatize_windows(program)  # last, since any other pass would share the copies again
 
 
 def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:
-    layouts = Layouts(program, settings.target.lanes)
+    layouts = Layouts(program, _GPU_RUN if isinstance(settings.target, Gpu) else settings.target.lanes)
     partition = partition_stages(layouts, settings.target, settings.threads, settings.tuning.decide)
     return layouts.program, extract_kernels(partition, layouts)
 
@@ -45,7 +51,7 @@ def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
     with Workers(min(usable_cores() - 1, len(program.tensors) // _TENSORS_A_WORKER, _MOST_WORKERS)) as workers:
         program, instances = fuse(rewrite(program, settings), settings)
         kernels = list(dict.fromkeys(instance.kernel for instance in instances))
-        recorded, stale = settings.tuning.recorded(kernels)
+        recorded, stale = settings.tuning.recorded(kernels, settings.target)
         compiled = compile_kernels(kernels, recorded, settings, workers)
     settings.report("packing weights")
     plan, weights = link_program(program, instances, compiled, settings.target, settings.threads)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from einfuse._build.tuning import Tuning
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is, and how much there is
 
 
 @dataclass(frozen=True)
 class Settings:
-    target: Target
+    target: AnyTarget
     threads: int
     progress: Progress | None = None
     tuning: Tuning = field(default_factory=Tuning)

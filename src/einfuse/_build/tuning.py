@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from einfuse._base.errors import InputError, ScheduleError
 from einfuse._runtime.plan import RecordUse
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 
 if TYPE_CHECKING:
     from einfuse._schedule.records import Record
@@ -38,7 +38,7 @@ class Tuning:
     questions: list[Question] | None = None
 
     @staticmethod
-    def of(records: Sequence[Record], target: Target, threads: int) -> Tuning:
+    def of(records: Sequence[Record], target: AnyTarget, threads: int) -> Tuning:
         """For each key, the latest record that is for this target and number of threads."""
         from einfuse._schedule.records import for_machine
 
@@ -47,7 +47,7 @@ class Tuning:
         return Tuning(choices, {record.key: record.value for record in ours if record.kind == "decision"})
 
     @staticmethod
-    def read(path: object, target: Target, threads: int) -> Tuning:
+    def read(path: object, target: AnyTarget, threads: int) -> Tuning:
         from einfuse._schedule.records import read_records
 
         return Tuning.of(read_records(records_path(path), trials=False), target, threads)
@@ -63,7 +63,9 @@ class Tuning:
         value = self.decisions.get(key)
         return value if value is not None and value in options else default
 
-    def recorded(self, kernels: Sequence[Kernel]) -> tuple[dict[Kernel, tuple[Step, ...] | None], list[str]]:
+    def recorded(
+        self, kernels: Sequence[Kernel], target: AnyTarget
+    ) -> tuple[dict[Kernel, tuple[Step, ...] | None], list[str]]:
         """The kernels that have a record, and for each record that no longer replays, the reason."""
         from einfuse._schedule.calls import stored_steps
         from einfuse._schedule.keys import kernel_key
@@ -73,7 +75,7 @@ class Tuning:
             if (key := kernel_key(kernel)) in self.choices:
                 calls = self.choices[key]
                 try:
-                    found[kernel] = None if calls is None else stored_steps(kernel, calls)
+                    found[kernel] = None if calls is None else stored_steps(kernel, calls, target)
                 except ScheduleError as error:
                     stale.append(f"{key}: {error}")
         return found, stale

@@ -23,12 +23,12 @@ def time_runs(subject: Subject, seconds: float) -> list[float]:
 
 
 def measure(subject: Subject, seconds: float) -> Report:
-    probe, times, peaks = fma_probe(subject.settings.threads), list[float](), []
+    probe, times, peaks = None if subject.is_on_gpu else fma_probe(subject.settings.threads), list[float](), []
     for _ in range(TURNS):
         subject.executable.run(subject.arrays)  # wakes the pool and refills the caches
         times += time_runs(subject, seconds / TURNS)
-        peaks.append(probe.rate(0.02))
-    median, peak = statistics.median(times), statistics.median(peaks)
+        peaks += [probe.rate(0.02)] if probe else []
+    median, peak = statistics.median(times), statistics.median(peaks) if peaks else None
     flops = sum(subject.value(call.flops) for call in subject.launched.values())
     return {
         "seconds": median,
@@ -37,12 +37,13 @@ def measure(subject: Subject, seconds: float) -> Report:
         "runs": len(times),
         "flops": flops,
         "fma_peak": peak,
-        "share_of_fma_peak": flops / median / peak,
+        "share_of_fma_peak": peak and flops / median / peak,
     }
 
 
 def show(report: Report) -> None:
     median, fastest, slowest = (duration(report[key]) for key in ("seconds", "fastest_seconds", "slowest_seconds"))
     print(f"\nMedian {median} of {counted(report['runs'], 'run')}; fastest {fastest}, slowest {slowest}.")
-    rate, peak = amount(report["flops"] / report["seconds"], "FLOP/s"), amount(report["fma_peak"], "FLOP/s")
-    print(f"{amount(report['flops'], 'FLOP')} at {rate}: {report['share_of_fma_peak']:.0%} of the FMA peak, {peak}.")
+    rate, peak = amount(report["flops"] / report["seconds"], "FLOP/s"), report["fma_peak"]
+    share = f": {report['share_of_fma_peak']:.0%} of the FMA peak, {amount(peak, 'FLOP/s')}" if peak else ""
+    print(f"{amount(report['flops'], 'FLOP')} at {rate}{share}.")

@@ -3,6 +3,7 @@
 import enum
 import textwrap
 from collections.abc import Collection, Iterator
+from dataclasses import asdict
 from typing import assert_never
 
 from einfuse._api.module import Kernel
@@ -12,7 +13,9 @@ from einfuse._base.errors import InputError, NeedsValues
 from einfuse._base.machine_code import assembly
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, plain, plain_lines
+from einfuse._codegen.gpu.nvrtc import assemble
 from einfuse._runtime.plan import Call
+from einfuse._target.gpu import AnyTarget, Dialect, Gpu
 from einfuse._tensor.ir import Program, Stage
 
 
@@ -22,6 +25,7 @@ class Form(enum.StrEnum):
     IMPORTED = "imported"
     REWRITTEN = "rewritten"
     LOOPS = "loops"
+    SOURCE = "source"
     LLVM = "llvm"
     ASM = "asm"
 
@@ -41,14 +45,24 @@ def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
             return {"kernels": kernels, "program": "\n\n".join(filter(None, parts))}
         case Form.LOOPS:
             texts = _loops(subject)
-        case Form.LLVM | Form.ASM:
+        case Form.SOURCE | Form.LLVM | Form.ASM:
             plan = subject.executable.plan
             texts = {call.code: Kernel(call, plan.codes[call.code]).source for call in calls.values()}
+            if form is Form.LLVM and isinstance(plan.target, Gpu):
+                raise InputError("a kernel for a GPU has no LLVM IR; use --ir source")
             if form is Form.ASM:
-                texts = {code: assembly(text, plan.target.triple, plan.target.cpu) for code, text in texts.items()}
+                texts = {code: _assembly(text, plan.target) for code, text in texts.items()}
         case _:
             assert_never(form)
     return {"kernels": [kernel | {"ir": texts[kernel["code"]]} for kernel in kernels]}
+
+
+def _assembly(source: str, target: AnyTarget) -> str:
+    if not isinstance(target, Gpu):
+        return assembly(source, target.triple, target.cpu)
+    if target.dialect is Dialect.OPENCL:
+        raise InputError("the assembly of an OpenCL kernel is its driver's; use --ir source")
+    return assemble(source, target.name).ptx
 
 
 def _kernel(subject: Subject, place: int, call: Call) -> Report:
@@ -64,7 +78,7 @@ def _kernel(subject: Subject, place: int, call: Call) -> Report:
         "boundary": call.boundary,
         "stages": code.stages,
         "schedule": code.schedule,
-    }
+    } | ({"block": asdict(code.device)} if code.device else {})
 
 
 def _programs(subject: Subject, form: Form) -> list[Program]:
@@ -105,12 +119,12 @@ def _loops(subject: Subject) -> dict[int, str]:
 
     settings = subject.settings
     instances = [x for program in _programs(subject, Form.REWRITTEN) for x in fuse(program, settings)[1]]
-    recorded, _ = settings.tuning.recorded([instance.kernel for instance in instances])
+    recorded, _ = settings.tuning.recorded([instance.kernel for instance in instances], settings.target)
     texts = {
         source_of(launch, settings.target)[0]: repr(launch.function)
         for kernel in {instance.kernel for instance in instances}
         for variant in variants_of(kernel, settings.target, settings.threads, recorded.get(kernel))
-        for launch in launches_of(replay(kernel, variant.steps), settings.target)
+        for launch in launches_of(replay(kernel, variant.steps, settings.target), settings.target)
     }
     return {number: texts[code.symbol] for number, code in enumerate(subject.executable.plan.codes)}
 
@@ -128,6 +142,13 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"kernel {kernel['kernel']} (phase {kernel['phase']}): {costs}"
         yield f"  nodes: {plain(', '.join(kernel['nodes']))}"
         yield f"  ends because: {plain(kernel['boundary'])}"
+        if block := kernel.get("block"):
+            held = (
+                f", {block['registers']} registers, {amount(block['spilled_bytes'], 'B')} spilled"
+                if block["registers"]
+                else ""
+            )
+            yield f"  a block: {counted(block['threads'], 'thread')}, {amount(block['shared_bytes'], 'B')} shared{held}"
         if (first := first_use.setdefault(kernel["code"], kernel["kernel"])) != kernel["kernel"]:
             yield f"  same code as kernel {first}"
         else:

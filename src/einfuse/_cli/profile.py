@@ -25,8 +25,8 @@ def measure(subject: Subject, seconds: float) -> Report:
     threads, calls = subject.settings.threads, subject.launched
     phases = {number: call.phase for number, call in calls.items()}
     sizes = {number: _size_class(subject.value(call.traffic)) for number, call in calls.items()}
-    fma = peaks.fma_probe(threads)
-    memory = {size: (peaks.copy_probe(size, threads), peaks.read_probe(size, threads)) for size in set(sizes.values())}
+    fma, probed = (None, ()) if subject.is_on_gpu else (peaks.fma_probe(threads), set(sizes.values()))
+    memory = {size: (peaks.copy_probe(size, threads), peaks.read_probe(size, threads)) for size in probed}
     runs, fma_rates, memory_rates = [], [], defaultdict(list)
     for _ in range(TURNS):
         subject.executable.run(subject.arrays)
@@ -37,11 +37,11 @@ def measure(subject: Subject, seconds: float) -> Report:
             runs.append(account(timings, phases, threads))
             if time.perf_counter() > deadline:
                 break
-        fma_rates.append(fma.rate(_PROBE_SECONDS))
+        fma_rates += [fma.rate(_PROBE_SECONDS)] if fma else []
         for size, probes in memory.items():
             memory_rates[size].append(max(probe.rate(_PROBE_SECONDS) for probe in probes))
     bandwidths = {size: statistics.median(rates) for size, rates in sorted(memory_rates.items())}
-    peak, kernels = statistics.median(fma_rates), []
+    peak, kernels = statistics.median(fma_rates) if fma else None, []
     for place, (number, call) in enumerate(calls.items()):
         busy, lost = (np.median([run[number] for run in runs], axis=0) / 1e9).tolist()
         flops, traffic, spent = subject.value(call.flops), subject.value(call.traffic), max(busy, 1e-9)
@@ -53,8 +53,8 @@ def measure(subject: Subject, seconds: float) -> Report:
                 "barrier_seconds": lost,
                 "flops": flops,
                 "bytes": traffic,
-                "share_of_fma_peak": flops / spent / peak,
-                "share_of_bandwidth": traffic / spent / bandwidths[sizes[number]],
+                "share_of_fma_peak": peak and flops / spent / peak,
+                "share_of_bandwidth": peak and traffic / spent / bandwidths[sizes[number]],
             }
         )
     return {"kernels": kernels, "bandwidth_by_size": bandwidths}
@@ -73,8 +73,10 @@ def show(report: Report, top: int) -> None:
             str(kernel["kernel"]),
             duration(kernel["seconds"]),
             duration(kernel["barrier_seconds"]),
-            f"{kernel['share_of_fma_peak']:.0%}",
-            f"{kernel['share_of_bandwidth']:.0%}",
+            *(
+                "-" if kernel[key] is None else f"{kernel[key]:.0%}"
+                for key in ("share_of_fma_peak", "share_of_bandwidth")
+            ),
             nodes if len(nodes := ", ".join(kernel["nodes"])) <= _NODES_SHOWN else nodes[: _NODES_SHOWN - 3] + "...",
         ]
         for kernel in kernels[:top]

@@ -23,6 +23,7 @@ from einfuse._runtime.hosted import Runnable, Traced
 from einfuse._runtime.plan import Call, Plan
 from einfuse._runtime.samples import pick_sizes, random_feeds
 from einfuse._runtime.sizing import Sized, bind_sizes
+from einfuse._target.gpu import Gpu
 
 Report = dict[str, Any]  # what --json prints
 _COSTS = ("tasks", "flops", "traffic")
@@ -70,6 +71,10 @@ class Subject:
             for number, x in totals.items()
         }
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return isinstance(self.settings.target, Gpu)
+
     def value(self, cost: Index) -> int:
         return cost.offset
 
@@ -78,7 +83,7 @@ class Subject:
         sizes = bind_sizes(self.executable.plan.feeds, [array.shape for array in self.arrays])
         arenas = {first: sized.arena_bytes for first, _, sized, _ in self._launches}
         return {
-            "threads": self.settings.threads,
+            "threads": None if self.is_on_gpu else self.settings.threads,
             "compile_seconds": self.compile_seconds,
             "random_inputs": self.is_random,
             "inputs": {feed.name: {"dtype": str(array.dtype), "shape": array.shape} for feed, array in feeds},
@@ -118,7 +123,8 @@ def prepare(
 
 
 def print_preamble(report: Report) -> None:
-    kernels, threads = counted(report["kernel_count"], "kernel"), counted(report["threads"], "thread")
+    kernels = counted(report["kernel_count"], "kernel")
+    threads = counted(report["threads"], "thread") if report["threads"] else "a GPU"
     print(f"Ready in {duration(report['compile_seconds'])}: {kernels} for {threads}.")
     inputs = [f"{name} {feed['dtype']}{list(feed['shape'])}" for name, feed in report["inputs"].items()]
     print(plain(f"{'Random inputs' if report['random_inputs'] else 'Inputs'}: {', '.join(inputs) or 'none'}"))

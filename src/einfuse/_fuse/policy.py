@@ -5,13 +5,13 @@ memory is still walked in order, and there are still tasks for every thread. A r
 """
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 
 from einfuse._expr.scalar import Read
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget, Gpu
 from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
     estimate,
@@ -31,10 +31,21 @@ _FEWEST_TAPS = 2
 _SHARED_CACHE = 8  # times the second level, roughly
 _TINY_WORK = 512  # instructions that every task can afford to repeat
 _ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
+_GPU_FAST_BYTES, _GPU_CACHED_BYTES = 32 << 10, 256 << 10
 
 
-def partition_stages(layouts: Layouts, target: Target, threads: int, decide: Decide) -> Partition:
-    return _Fuser(layouts, target, threads).run(decide)
+@dataclass(frozen=True)
+class _Room:
+    """What one task can keep in the first and second levels of cache."""
+
+    l1_bytes: int
+    l2_bytes: int
+
+
+def partition_stages(layouts: Layouts, target: AnyTarget, threads: int, decide: Decide) -> Partition:
+    if isinstance(target, Gpu):
+        return _Fuser(layouts, _Room(_GPU_FAST_BYTES, _GPU_CACHED_BYTES), threads).run(decide)
+    return _Fuser(layouts, _Room(target.l1_bytes, target.l2_bytes), threads).run(decide)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -42,8 +53,8 @@ def _bytes(tensor: Tensor) -> int:
 
 
 class _Fuser:
-    def __init__(self, layouts: Layouts, target: Target, threads: int) -> None:
-        self.layouts, self.target, self.threads = layouts, target, threads
+    def __init__(self, layouts: Layouts, room: _Room, threads: int) -> None:
+        self.layouts, self.room, self.threads = layouts, room, threads
         self.partition = Partition(layouts.program)
         self.stages = [tensor for tensor in layouts.program.tensors if isinstance(tensor, Stage)]
 
@@ -54,13 +65,13 @@ class _Fuser:
             if self._is_padding_for(producer, consumer) and not partition.group_of[producer].attached:
                 partition.attach(partition.group_of[producer], partition.group_of[consumer])
         edges.sort(key=lambda edge: (not self._is_epilogue(*edge), -_bytes(edge[0])))
-        target = self.target
+        usual = self.room
         for edge in edges:
             # A search may keep the two apart, or merge them as if the cache were larger.
-            if room := 1 if self._is_epilogue(*edge) else decide("fusion", edge, 1, (1, 0, 4)):
-                self.target = target if room == 1 else replace(target, l2_bytes=target.l2_bytes * room)
+            if scale := 1 if self._is_epilogue(*edge) else decide("fusion", edge, 1, (1, 0, 4)):
+                self.room = replace(usual, l2_bytes=usual.l2_bytes * scale)
                 self._try_edge(*edge)
-        self.target = target
+        self.room = usual
         self._join_siblings()
         for producer, consumer in reversed(edges):
             self._try_attaching(partition.group_of[producer], partition.group_of[consumer])
@@ -102,7 +113,7 @@ class _Fuser:
             return False
         (core,) = contractions
         depth = estimate(points(core)) // max(estimate(core.size), 1)
-        cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes // 4
+        cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.room.l2_bytes // 4
         fits = len(a.stages) + len(b.stages) <= _MOST_STAGES
         return cheap and fits and self._has_weights(core) and self.partition.only_feeds(a, b)
 
@@ -121,7 +132,7 @@ class _Fuser:
         if not all(sides) or any(not self._has_weights(stage) for stage in sides[0] + sides[1]):
             return ""
         passed = [x for stage in b.stages for x in stage.operands if self.partition.group_of.get(x) is a]
-        room = self.threads * self.target.l2_bytes
+        room = self.threads * self.room.l2_bytes
         if any(stage in a.attached for stage in sides[0]):
             # Alone, the window's tasks are cut by channel. Joined, they are cut by rows, and repeat their borders.
             return "its borders would be computed twice" * (max(map(_bytes, passed), default=0) < room * _SHARED_CACHE)
@@ -180,13 +191,13 @@ class _Fuser:
         if not axes:
             single_row = all(len(group.aligned) == 1 or all(x.rank <= 1 for x in group.aligned) for group in (a, b))
             reduces = any(stage.rank == 0 and stage.reducer for stage in alignment)
-            small = all(stage.size.value is not None for stage in alignment) and total <= self.target.l1_bytes
+            small = all(stage.size.value is not None for stage in alignment) and total <= self.room.l1_bytes
             return "" if small or (single_row and reduces) else "its reader needs all of it at once"
         for stage, shared in alignment.items():
-            if set(self.layouts[stage].order[: len(shared)]) != set(shared) and _bytes(stage) > self.target.l1_bytes:
+            if set(self.layouts[stage].order[: len(shared)]) != set(shared) and _bytes(stage) > self.room.l1_bytes:
                 return "its reader would walk it across rows"
         loses_loops = any(len(group.aligned) > 1 and group.shared > len(axes) for group in (a, b))
-        crowded = total > rows * self.target.l2_bytes or (rows < 2 * self.threads and total > self.target.l2_bytes // 4)
+        crowded = total > rows * self.room.l2_bytes or (rows < 2 * self.threads and total > self.room.l2_bytes // 4)
         return "its reader needs too much of it at once" if loses_loops and crowded else ""
 
     def _against_contractions(self, alignment: Alignment, contractions: list[Stage]) -> str:
@@ -208,7 +219,7 @@ class _Fuser:
                 return "it has too few rows to share among the threads"
             else:
                 weights += size
-        return "the weights would not stay in cache" if weights > self.target.l2_bytes * 3 // 8 else ""
+        return "the weights would not stay in cache" if weights > self.room.l2_bytes * 3 // 8 else ""
 
     def _join_siblings(self) -> None:
         """Element-wise groups of one shape that read the same tensor read it once together."""

@@ -3,19 +3,24 @@
 A value is a vector if it depends on a `Lane`; scalars are broadcast where they meet vectors. An access is one element,
 a contiguous vector or a gather, according to how its address depends on the lane. Expressions hold no `When`, so all
 their operands are evaluated: what must not happen is masked.
+
+On a GPU every thread runs the whole body, and values are scalars. A `For` over a `Lane` is expanded, and an access in
+it that names the lane is one aligned vector. No `If` encloses a `Barrier`, an `Exchange` or a `TileProduct`.
 """
 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from einfuse._base.dtypes import DType
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import ZERO, Axis, Index, Size, as_index
-from einfuse._expr.scalar import Expr
+from einfuse._expr.scalar import Expr, postorder
 
 # A launch runs its tasks in this range.
 FIRST_TASK, END_TASK = Axis("first_task", as_index(1 << 62)), Axis("end_task", as_index(1 << 62))
@@ -37,6 +42,7 @@ class Space(enum.StrEnum):
     MEMORY = "memory"  # passed to the launch
     SCRATCH = "scratch"  # in the thread's own scratch area
     STACK = "stack"  # small enough to end up in registers
+    SHARED = "shared"  # among the threads of a block
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +120,24 @@ class Rarely(Expr):
         return f"({args[1]} if rarely({args[0]}) else {args[2]})"
 
 
+class Exchange(Expr):
+    """`Exchange(value, distance)`: the value in the thread of this warp whose number differs by these bits."""
+
+    __slots__ = ("distance",)
+    distance: int
+
+    def _define(self, *fields: Any) -> str:
+        value, self.distance = fields
+        self.args, self.dtype = (value,), value.dtype
+        return f"exchange{self.distance}"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"exchange({args[0]}, {self.distance})"
+
+
+PAIR = Lane(2, 2)
+
+
 @dataclass(frozen=True)
 class Write:
     """Store `value` where `place` would load from."""
@@ -143,6 +167,7 @@ class For:
     start: Index
     stop: Index
     body: list[Statement]
+    unroll: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,18 +176,54 @@ class If:
     body: list[Statement]
 
 
-Statement = Write | Together | Fetch | For | If
+@dataclass(frozen=True)
+class Barrier:
+    """The threads of a block wait for each other, and then see each other's writes."""
+
+
+@dataclass(frozen=True)
+class TileProduct:
+    """A warp adds a product of 16 x 16 by 16 x 8 halves to its totals. Each operand is two values, along `PAIR`.
+
+    With `g, t = divmod(thread, 4)` and `k = 2 * t + PAIR`, a thread gives `a[g, k], a[g + 8, k], a[g, k + 8],
+    a[g + 8, k + 8]` and `b[k, g], b[k + 8, g]`. It holds the columns `2 * t` and `2 * t + 1` of rows `g` and `g + 8`.
+    """
+
+    totals: tuple[Load, ...]
+    a: tuple[Expr, ...]
+    b: tuple[Expr, ...]
+
+
+Statement = Write | Together | Fetch | For | If | Barrier | TileProduct
 
 
 @dataclass(frozen=True)
 class Function:
-    """One launch. Its `tasks` are independent; it is given `buffers`, then `sizes`, then a range of them to run."""
+    """One launch. Its `tasks` are independent; it is given `buffers`, then `sizes`, then a range of them to run.
+
+    On a GPU a task is a block. Its number gives the values of `grid`, and a thread's those of `threads`, with the first
+    of each changing fastest.
+    """
 
     buffers: tuple[Buffer, ...]
     sizes: tuple[Size, ...]
     body: list[Statement]
     tasks: Index
     scratch_bytes: Index
+    grid: tuple[Axis, ...] = ()
+    threads: tuple[Axis, ...] = ()
+
+    @property
+    def block_size(self) -> int:
+        return math.prod(axis.extent.hi for axis in self.threads)
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        """Every expression in it."""
+        return list(postorder(part for line in walk(self.body) for part in parts_of(line) if isinstance(part, Expr)))
+
+    def declared(self, space: Space) -> list[Buffer]:
+        return list({x.buffer: None for x in self.nodes if isinstance(x, Load) and x.buffer.space is space})
 
     def __repr__(self) -> str:
         arguments = ", ".join([*(buffer.name for buffer in self.buffers), *map(str, self.sizes)])
@@ -175,6 +236,20 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, For | If | Together):
             yield from walk(statement.body)
+
+
+def parts_of(statement: Statement) -> Iterator[Expr | Index]:
+    match statement:
+        case Write(place, value):
+            yield from (place, value)
+        case Fetch(_, address):
+            yield address
+        case For(_, start, stop):
+            yield from (start, stop)
+        case If(condition):
+            yield condition
+        case TileProduct(totals, a, b):
+            yield from (*totals, *a, *b)
 
 
 def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
@@ -190,6 +265,10 @@ def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
                 text = f"for {var} in range({start}, {stop}):"
             case If(condition):
                 text = f"if {condition}:"
+            case Barrier():
+                text = "barrier"
+            case TileProduct(totals, a, b):
+                text = f"{list(totals)} += {list(a)} @ {list(b)}"
         yield "  " * depth + text
         if isinstance(statement, For | If | Together):
             yield from _lines(statement.body, depth + 1)

@@ -1,11 +1,11 @@
 """Turns each root stage of a nest into a function of the loop IR."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
-from einfuse._expr.index import Index, Size, product
+from einfuse._expr.index import Size, product
 from einfuse._expr.scalar import Expr
-from einfuse._loops.ir import Fetch, For, Function, If, Statement, Write, walk
+from einfuse._loops.ir import Fetch, Function, parts_of, walk
 from einfuse._lower.nest import NestLowering
 from einfuse._lower.storage import Storage, flat, memory_buffer
 from einfuse._schedule.nest import Block, Kind, Nest
@@ -28,7 +28,16 @@ def temporaries(nest: Nest) -> list[Param]:
     return [Param(x.name, x.strides(x.stage.shape)[1], x.stage.dtype, owned=True) for x in passed]
 
 
-def lower(nest: Nest, lanes: int, precomputed: Collection[str] = ()) -> list[Launch]:
+RootLowering = Callable[[Nest, Block, Mapping[str, Storage]], Function]  # gives one that lacks its arguments
+
+
+def lower_for_cpu(lanes: int, nest: Nest, root: Block, storages: Mapping[str, Storage]) -> Function:
+    lowering = NestLowering(nest, lanes)
+    body, tasks = lowering.root(root, storages), product(x.trips for x in root.loops if x.kind is Kind.PARALLEL)
+    return Function((), (), body, tasks, lowering.scratch_bytes)
+
+
+def lower(nest: Nest, lower_root: RootLowering, precomputed: Collection[str] = ()) -> list[Launch]:
     """The launches in order, leaving out the root stages that are `precomputed`."""
     buffers = {param.name: memory_buffer(param) for param in (*nest.params, *temporaries(nest))}
     storages = {param.name: flat(buffers[param.name]) for param in nest.params}
@@ -42,33 +51,14 @@ def lower(nest: Nest, lanes: int, precomputed: Collection[str] = ()) -> list[Lau
     launches = []
     for root in nest.blocks:
         if root.site is None and root.name not in precomputed:
-            lowering = NestLowering(nest, lanes)
-            body = lowering.root(root, storages)
+            function = lower_root(nest, root, storages)
             blocks = tuple(block for block in nest.blocks if nest.root_of(block) is root)
-            parts = [part for statement in walk(body) for part in _parts(statement)]
+            parts = [part for statement in walk(function.body) for part in parts_of(statement)]
             used = {source for part in parts if isinstance(part, Expr) for source in part.sources}
-            used |= {statement.buffer for statement in walk(body) if isinstance(statement, Fetch)}
-            sizes = {var for part in parts for var in part.vars if isinstance(var, Size)}
-            sizes |= {var for var in lowering.scratch_bytes.vars if isinstance(var, Size)}
-            function = Function(
-                tuple(buffer for buffer in buffers.values() if buffer in used),
-                tuple(sorted(sizes, key=lambda size: size.name)),
-                body,
-                product(loop.trips for loop in root.loops if loop.kind is Kind.PARALLEL),
-                lowering.scratch_bytes,
-            )
+            used |= {statement.buffer for statement in walk(function.body) if isinstance(statement, Fetch)}
+            parts += [function.scratch_bytes, *(axis.extent for axis in function.grid)]
+            sizes = sorted({var for part in parts for var in part.vars if isinstance(var, Size)}, key=lambda x: x.name)
+            function = replace(function, buffers=tuple(x for x in buffers.values() if x in used), sizes=tuple(sizes))
             written = frozenset(storages[block.name].buffer.name for block in blocks if not block.is_in_scratch)
             launches.append(Launch(function, blocks, written))
     return launches
-
-
-def _parts(statement: Statement) -> Iterator[Expr | Index]:
-    match statement:
-        case Write(place, value):
-            yield from (place, value)
-        case Fetch(_, address):
-            yield address
-        case For(_, start, stop):
-            yield from (start, stop)
-        case If(condition):
-            yield condition

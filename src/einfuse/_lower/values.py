@@ -92,7 +92,7 @@ class Values(Mapper):
 
     def when(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         sides = [
-            Values(self.point, self.storages, apply("and", self.guard, taken)).expr(side)
+            type(self)(self.point, self.storages, apply("and", self.guard, taken)).expr(side)
             for side, taken in ((then, condition), (otherwise, apply("not", condition)))
         ]
         return build.select(condition, *sides)
@@ -112,20 +112,19 @@ class Values(Mapper):
         if node.name in ("cast", "bitcast", "select"):
             return build.rebuild(node, args)
         if args[0].dtype.is_half:
-            return cast(_arithmetic(node.name, [cast(arg, DType.FLOAT32) for arg in args]), node.dtype)
-        return _arithmetic(node.name, args)
+            return cast(self.arithmetic(node.name, [cast(arg, DType.FLOAT32) for arg in args]), node.dtype)
+        return self.arithmetic(node.name, args)
+
+    def arithmetic(self, name: str, args: list[Expr]) -> Expr:
+        result = apply(name, *args)
+        if isinstance(result, Op) and result.name == name and name in maths.INLINE and result.dtype is DType.FLOAT32:
+            return maths.INLINE[name](*result.args)
+        return result
 
 
 def _always_fails(value: Expr, mask: Expr) -> Index:
     """An empty axis has no index. Claiming a range keeps the simplifier from dropping the check."""
     return Lookup(Checked(value, ZERO, mask), ONE + 1).index
-
-
-def _arithmetic(name: str, args: list[Expr]) -> Expr:
-    result = apply(name, *args)
-    if isinstance(result, Op) and result.name == name and name in maths.INLINE and result.dtype is DType.FLOAT32:
-        return maths.INLINE[name](*result.args)
-    return result
 
 
 def _to_single(value: Expr) -> Expr:

@@ -14,7 +14,8 @@ from einfuse._tensor.patterns import axes_in, column_axes, consumers_of, has_con
 _CHEAP = 6
 
 
-def separate_operands(program: Program) -> Program:
+def separate_operands(program: Program, keep_halves: bool = False) -> Program:
+    """With `keep_halves`, an operand that only widens them is stored narrow, and widened in the reduction."""
     rewriter = Rewriter(program)
 
     def rule(_: Stage, stage: Stage) -> Form:
@@ -23,6 +24,10 @@ def separate_operands(program: Program) -> Program:
         is_product = isinstance(stage.body, Op) and stage.body.name == "mul"
         operands = []
         for operand in stage.body.args if is_product else [stage.body]:
+            widens = (
+                keep_halves and isinstance(operand, Op) and operand.name == "cast" and operand.args[0].dtype.is_half
+            )
+            dtype, operand = operand.dtype, operand.args[0] if widens else operand
             value, position = _over_windows(operand, stage)
             repeated = len(position) < len(stage.all_axes) and (
                 len(position) < len(axes_in(operand)) or column_axes(stage)
@@ -31,7 +36,7 @@ def separate_operands(program: Program) -> Program:
                 axes = tuple(position)
                 read = rewriter.define(Stage(stage.name + "_operand", axes, value, origins=stage.origins))
                 operand = Form(axes, read).at(list(position.values()))
-            operands.append(operand)
+            operands.append(build.cast(operand, dtype))
         return rewriter.keep(stage.with_body(build.apply("mul", *operands) if is_product else operands[0]))
 
     return rewriter.run(rule)

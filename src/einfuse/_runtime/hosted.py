@@ -20,6 +20,7 @@ from einfuse._runtime.plan import Plan
 from einfuse._runtime.repeat import Move
 from einfuse._runtime.sizing import Shape, Sized, checked_sizes
 from einfuse._runtime.steps import Block, Check, Draw, HostPlan, If, Launch, ReadSize, Repeat
+from einfuse._target.gpu import Dialect, Gpu
 
 _FIRST_CAPACITY = 64  # of the stacks of a loop that may end early
 _TRIPS_A_CALL = 1 << 12  # between which an interrupt can be heard
@@ -32,7 +33,7 @@ class Hosted:
     def __init__(self, plan: HostPlan, weights: Array) -> None:
         self.plan, self.weights = plan, weights
         self.result_names = [result.name for result in plan.results]
-        self.parts = [Executable(part, weights[start:]) for part, start in zip(plan.plans, plan.starts, strict=True)]
+        self.parts = [_executable(part, weights[start:]) for part, start in zip(plan.plans, plan.starts, strict=True)]
         self.draws: dict[int, Iterator[int]] = defaultdict(itertools.count)
         self.bound = functools.lru_cache(functools.partial(checked_sizes, plan.feeds, plan.guards))
 
@@ -53,7 +54,16 @@ Runnable = Executable | Hosted
 
 
 def runnable(plan: Plan | HostPlan, weights: Array) -> Runnable:
-    return Hosted(plan, weights) if isinstance(plan, HostPlan) else Executable(plan, weights)
+    return Hosted(plan, weights) if isinstance(plan, HostPlan) else _executable(plan, weights)
+
+
+def _executable(plan: Plan, weights: Array) -> Executable:
+    if not isinstance(plan.target, Gpu):
+        return Executable(plan, weights)
+    from einfuse._runtime.gpu.cuda import CudaExecutable
+    from einfuse._runtime.gpu.opencl import OpenClExecutable
+
+    return (CudaExecutable if plan.target.dialect is Dialect.CUDA else OpenClExecutable)(plan, weights)
 
 
 def _mixed(seed: int, count: int) -> int:
@@ -107,7 +117,7 @@ class _Run:
 
     def repeat(self, step: Repeat) -> list[Array]:
         trips, states = self.value(step.trips), [self.arrays[register] for register in step.initial]
-        match step.body.steps:
+        match () if isinstance(self.hosted.plan.target, Gpu) else step.body.steps:
             case [Launch() as launch] if trips and (not step.is_conditional or states[0]):
                 return self._repeat_natively(step, launch, trips, states)
         return self.repeat_by_steps(step, trips, states)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from einfuse._base.dtypes import DType
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Index, Size
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,26 @@ class Temporary:
 
 
 @dataclass(frozen=True)
+class DeviceCode:
+    """What a GPU's kernel needs of a block, and whether it `checks` indices. Only CUDA tells its use of registers."""
+
+    threads: int
+    shared_bytes: int
+    checks: bool
+    registers: int | None = None
+    spilled_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Code:
-    """One compiled function. `source` is its LLVM IR, compressed."""
+    """One compiled function. `source` is its LLVM IR or its C, compressed."""
 
     symbol: str
     binary: bytes
     source: bytes
     stages: str
     schedule: str
+    device: DeviceCode | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ _NO_RECORDS = RecordUse(0, 0)
 class Plan:
     """`constants` are offsets into the weights."""
 
-    target: Target
+    target: AnyTarget
     threads: int
     feeds: tuple[Port, ...]
     results: tuple[Port, ...]

@@ -14,7 +14,7 @@ from functools import cached_property
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Index, Size
 from einfuse._runtime.plan import Call, Code, Plan, Port, RecordUse, sizes_of
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ Step = Launch | ReadSize | Check | Draw | If | Repeat
 class HostPlan:
     """Plan `k` has its weights from offset `starts[k]`. `guards` repeats those that concern only the feeds' shapes."""
 
-    target: Target
+    target: AnyTarget
     threads: int
     feeds: tuple[Port, ...]
     results: tuple[Port, ...]

@@ -18,6 +18,7 @@ from einfuse._schedule import steps
 from einfuse._schedule.keys import size_names, spell
 from einfuse._schedule.nest import Kind, Nest
 from einfuse._schedule.steps import Step
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.kernel import Kernel
 
 Call = list[Any]
@@ -41,6 +42,8 @@ _STEPS: dict[str, type[Step]] = {
     "rfactor": steps.Rfactor,
     "pack": steps.Pack,
     "prefetch": steps.Prefetch,
+    "double_buffer": steps.DoubleBuffer,
+    "tensorize": steps.Tensorize,
 }
 _METHODS = {step: name for name, step in _STEPS.items()}
 _OPERATORS: dict[object, Callable[[Index, Index], Index]] = {
@@ -86,13 +89,13 @@ def decode(call: object, nest: Nest, sizes: Names) -> Step:
         raise ScheduleError(f"{call!r} lacks arguments") from None
 
 
-def stored_steps(kernel: Kernel, calls: Iterable[object]) -> tuple[Step, ...]:
-    """The steps of a record, which must give a nest that a CPU can run."""
+def stored_steps(kernel: Kernel, calls: Iterable[object], target: AnyTarget) -> tuple[Step, ...]:
+    """The steps of a record, which must give a nest that the target can run."""
     nest, sizes, decoded = Nest.of(kernel), size_names(kernel), []
     for call in calls:
         decoded.append(decode(call, nest, sizes))
         nest = decoded[-1].apply(nest)
-    steps.runnable(nest)
+    steps.runnable(nest, target)
     return tuple(decoded)
 
 

@@ -70,7 +70,7 @@ def verify_bindings(nest: Nest) -> None:
         for place, loop in enumerate(block.visible):
             if not loop.kind.is_bound:
                 continue
-            name, to_threads = f"{block.name}.{loop.name}", loop.kind.startswith("threadIdx")
+            name, to_threads = f"{block.name}.{loop.name}", loop.kind.is_thread
             if loop.kind in kinds[:place] and loop.kind is not Kind.VIRTUAL_THREAD:
                 raise ScheduleError(f"{name} cannot be bound to {loop.kind}: another loop of the stage already is")
             if block.reduces(loop) and not to_threads:

@@ -35,6 +35,14 @@ class Kind(enum.StrEnum):
         """Whether it maps the loop to a GPU's blocks or threads."""
         return self not in (Kind.SERIAL, Kind.PARALLEL, Kind.UNROLL, Kind.VECTOR)
 
+    @property
+    def is_thread(self) -> bool:
+        return self in (Kind.THREAD_X, Kind.THREAD_Y, Kind.THREAD_Z)
+
+    @property
+    def is_block(self) -> bool:
+        return self in (Kind.BLOCK_X, Kind.BLOCK_Y, Kind.BLOCK_Z)
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -93,7 +101,8 @@ class Block:
     With no `site` it is a root, and a launch of its own. At a site it computes just what is read there, into scratch,
     unless it `follows` the host: then its axis `i` takes the span of the host's axis `follows[i]`, where that is not
     None, and it writes to memory as a root does. `unrolling` has a loop, and the most steps of an inner nest within it
-    that are unrolled unasked. `scope` says who shares its scratch on a GPU.
+    that are unrolled unasked. On a GPU, `scope` says who shares its scratch, which may be `doubled`, and tensor cores
+    run the loop `tensorized`.
     """
 
     stage: Stage
@@ -106,6 +115,8 @@ class Block:
     unrolling: tuple[str, int] | None = None
     alignments: tuple[Alignment, ...] = ()
     scope: str = "local"
+    doubled: bool = False
+    tensorized: str | None = None
 
     @staticmethod
     def of(stage: Stage, store: Store | None = None) -> Block:
@@ -223,10 +234,12 @@ class Nest:
     def _lines(self, block: Block, depth: int, trips: Mapping[tuple[str, str], Index]) -> Iterator[str]:
         for loop in block.visible:
             count = trips.get((block.name, loop.name), loop.trips)
-            yield f"{'  ' * depth}{loop.kind} {block.name}.{loop.name} in {count}"
+            kind = "tensorize" if loop.name == block.tensorized else loop.kind
+            yield f"{'  ' * depth}{kind} {block.name}.{loop.name} in {count}"
             depth += 1
             fusion = block.fusion_of(loop.name)
             body = fusion.members[-1] if fusion and loop is fusion.pieces[-1] else loop.name
             for guest in self.attached(Site(block.name, body)):
                 yield from self._lines(guest, depth, trips)
-        yield f"{'  ' * depth}{block.name} {'+=' if block.stage.reducer else '='} ..."
+        note = " (double buffer)" * block.doubled
+        yield f"{'  ' * depth}{block.name} {'+=' if block.stage.reducer else '='} ...{note}"

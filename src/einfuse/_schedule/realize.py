@@ -22,6 +22,10 @@ def realize(nest: Nest) -> Nest:
             nest = _mark_members(nest, block.name, fusion)
     if any(block.unrolling for block in nest.blocks):
         nest = replace(nest, blocks=tuple(_auto_unrolled(nest, block) for block in nest.blocks))
+    return with_flat_reads(nest)
+
+
+def with_flat_reads(nest: Nest) -> Nest:
     params = {param.name: param for param in nest.params}
     for shaped in dict.fromkeys(operand for block in nest.blocks for operand in block.stage.operands):
         if shaped.name in params and not isinstance(shaped, Param):

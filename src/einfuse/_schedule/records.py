@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from einfuse._base.errors import InputError
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget, Gpu
 
 VERSION = 1
 _MARK = "einfuse_record"
@@ -54,8 +54,10 @@ _TYPES: dict[str, Any] = dict.fromkeys(("kind", "key", "target", "status", "deta
 _TYPES |= {"threads": int, "value": int, "steps": list, "extents": list, "features": list}
 
 
-def target_key(target: Target) -> str:
-    """The architecture, the instruction set and the core."""
+def target_key(target: AnyTarget) -> str:
+    """The architecture, the instruction set and the core; or a GPU's dialect and name."""
+    if isinstance(target, Gpu):
+        return f"{target.dialect}/{target.name}"
     return f"{target.triple.partition('-')[0]}/{target.cpu}/{target.tune}"
 
 
@@ -90,7 +92,7 @@ def read_records(path: Path, trials: bool = True) -> list[Record]:
     return [record for line in wanted if (record := parse_record(line))]
 
 
-def for_machine(records: Iterable[Record], target: Target, threads: int) -> list[Record]:
+def for_machine(records: Iterable[Record], target: AnyTarget, threads: int) -> list[Record]:
     return [record for record in records if (record.target, record.threads) == (target_key(target), threads)]
 
 

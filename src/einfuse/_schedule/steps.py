@@ -15,10 +15,12 @@ from einfuse._expr.index import ONE, Axis, Index, IndexLike, as_index, ceil_div,
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, When, postorder
 from einfuse._schedule.edits import members_of, redirected, split_loop, with_loops
+from einfuse._schedule.gpu.limits import verify_for_gpu
 from einfuse._schedule.legality import verify
 from einfuse._schedule.nest import Alignment, Block, Fusion, Hint, Kind, Loop, Nest, Site
-from einfuse._schedule.realize import realize
-from einfuse._tensor.ir import Stage, compute, indices_of, make_axes
+from einfuse._schedule.realize import realize, with_flat_reads
+from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._tensor.ir import Reducer, Stage, compute, indices_of, make_axes
 from einfuse._tensor.kernel import Kernel, handle
 
 _WIDEST_ALIGNMENT = 1 << 16
@@ -392,6 +394,33 @@ class Prefetch:
         return nest.replacing(self.stage, replace(block, hints=(*block.hints, hint)))
 
 
+@dataclass(frozen=True)
+class DoubleBuffer:
+    """Keep two copies of a stage in shared memory, and fetch one for the next iteration while the other is read."""
+
+    stage: str
+
+    def apply(self, nest: Nest) -> Nest:
+        block = nest[self.stage]
+        if block.stage.reducer is not None or block.store is not None:
+            raise ScheduleError(f"{self.stage} cannot have a double buffer: it is a result or a reduction")
+        return nest.replacing(self.stage, replace(block, doubled=True))
+
+
+@dataclass(frozen=True)
+class Tensorize:
+    """Do a reduction loop, and the totals that the threads of a warp hold, as products of tiles on tensor cores."""
+
+    stage: str
+    loop: str
+
+    def apply(self, nest: Nest) -> Nest:
+        block = nest[self.stage]
+        if not block.reduces(block.find(self.loop)) or block.stage.reducer is not Reducer.SUM:
+            raise ScheduleError(f"{self.stage}.{self.loop} cannot be tensorized: it is not the loop of a sum")
+        return nest.replacing(self.stage, replace(block, tensorized=self.loop))
+
+
 def _require_no_guests(nest: Nest, stage: str) -> None:
     for block in nest.blocks:
         if block.site is not None and block.site.stage == stage:
@@ -407,22 +436,29 @@ def _require_new(nest: Nest, name: str, scope: str = "local") -> None:
         raise ScheduleError(f"the scope of a cache is 'local' or 'shared', not {scope!r}")
 
 
-LoopStep = Split | FollowSplit | FollowFusedSplit | Fuse | Reorder | Annotate | Pragma | Prefetch
-StageStep = Inline | CacheRead | CacheWrite | Pack | Rfactor | StorageAlign
+LoopStep = Split | FollowSplit | FollowFusedSplit | Fuse | Reorder | Annotate | Pragma | Prefetch | Tensorize
+StageStep = Inline | CacheRead | CacheWrite | Pack | Rfactor | StorageAlign | DoubleBuffer
 Step = LoopStep | StageStep | ComputeAt | ComputeWith | ComputeRoot
 
 
-def replay(kernel: Kernel, steps: Iterable[Step]) -> Nest:
-    """The nest that a CPU runs after `steps`. Only the result has to be legal, so their order is mostly free."""
+def replay(kernel: Kernel, steps: Iterable[Step], target: AnyTarget) -> Nest:
+    """The nest that runs after `steps`. Only the result has to be legal, so their order is mostly free."""
     nest = Nest.of(kernel)
     for step in steps:
         nest = step.apply(nest)
-    return runnable(nest)
+    return runnable(nest, target)
 
 
-def runnable(nest: Nest) -> Nest:
-    """The nest realized, if it is legal on a CPU."""
+def runnable(nest: Nest, target: AnyTarget) -> Nest:
+    """The nest as lowering reads it, if it is legal on the target. For a GPU it keeps its fusions."""
+    if isinstance(target, Gpu):
+        verify(realize(nest))
+        nest = with_flat_reads(nest)
+        verify_for_gpu(nest, target)
+        return nest
     for block in nest.blocks:
+        if block.doubled or block.tensorized:
+            raise ScheduleError(f"{block.name} uses a double buffer or tensor cores, which a CPU does not have")
         for loop in block.visible:
             if loop.kind.is_bound:
                 raise ScheduleError(f"{block.name}.{loop.name} is bound to {loop.kind}, which a CPU does not have")

@@ -49,7 +49,7 @@ class Builder:
         """The one origin of each call is the number of its instance in the graph."""
         target, threads = self.settings.target, self.settings.threads
         kernels = list(dict.fromkeys(instance.kernel for instance in graph.instances))
-        recorded, _ = (tuning or Tuning()).recorded(kernels)
+        recorded, _ = (tuning or Tuning()).recorded(kernels, target)
         keys = {kernel: (kernel.text, recorded.get(kernel)) for kernel in kernels}
         new = {key: kernel for kernel, key in keys.items() if key not in self._compiled}
         jobs = [functools.partial(compile_kernel, kernel, target, threads, steps) for (_, steps), kernel in new.items()]

@@ -14,7 +14,7 @@ from einfuse._build import cache
 from einfuse._build.kernels import Steps
 from einfuse._search.machine import LocalMachine, Result, mismatch
 from einfuse._search.task import Outcome, Task
-from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 
 _SECONDS_TO_JOIN = 90
 
@@ -22,7 +22,7 @@ _SECONDS_TO_JOIN = 90
 class _Node:
     """An actor that holds all of its node's CPUs and takes one call at a time, so nothing disturbs a timing."""
 
-    def join(self, target: Target, threads: int, version: str) -> str | int:
+    def join(self, target: AnyTarget, threads: int, version: str) -> str | int:
         """How many builds it runs at once, or why it cannot serve."""
         if version != cache.entry_for().name:
             return "its einfuse, llvmlite or Python is of another version"
@@ -41,7 +41,7 @@ class _Node:
 class Cluster:
     """The work of a node that is lost goes to the others. `notes` says which nodes were left out, and why."""
 
-    def __init__(self, address: str, target: Target, threads: int) -> None:
+    def __init__(self, address: str, target: AnyTarget, threads: int) -> None:
         if not address or address == "local":
             raise InputError("the cluster must be running already; give its address, or auto")
         self._is_guest = ray.is_initialized()

@@ -3,17 +3,16 @@
 import contextlib
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
-from einfuse._autoschedule.choose import default_schedules
 from einfuse._base.errors import ScheduleError
 from einfuse._schedule.steps import Step
-from einfuse._search.candidates import Candidate, Space
+from einfuse._search.candidates import Candidate
 from einfuse._search.cost_model import CostModel
+from einfuse._search.cpu_rules import CpuRules
 from einfuse._search.features import CODE_SIZE, outline
-from einfuse._search.mutations import mutate
-from einfuse._search.sketches import draw_sketch
+from einfuse._search.gpu_rules import GpuRules
 from einfuse._search.task import Task
+from einfuse._target.gpu import Gpu
 
 _PARENTS = 6
 _EARLY_TRIALS = 24  # after which the share of fresh stock has fallen from a half to a quarter
@@ -29,7 +28,8 @@ class Evolution:
 
     def __init__(self, task: Task, model: CostModel, rng: random.Random, analytic: bool = True) -> None:
         self.task, self.model, self.rng, self.analytic = task, model, rng, analytic
-        self.space = Space(task)
+        self._rules = GpuRules(task) if isinstance(task.target, Gpu) else CpuRules(task)
+        self.space = self._rules.space
         self.measured: list[tuple[float, Candidate]] = []
         self._tried: set[object] = set()
         self._avoided: set[tuple[float, ...]] = set()
@@ -37,7 +37,7 @@ class Evolution:
         self._seeds: list[Candidate] = []
         self._most_code = _MOST_CODE
         if analytic:
-            default = self.space.candidate(default_schedules(task.kernel, task.target, task.threads)[0].steps)
+            default = self.space.candidate(self._rules.default())
             self._most_code = max(_MOST_CODE, default.features[CODE_SIZE] + 0.7)
             self.observe(default, 1)
 
@@ -74,27 +74,14 @@ class Evolution:
 
     def sample(self, count: int) -> list[Candidate]:
         """Up to so many random completions of sketches."""
-        return self._made([lambda: draw_sketch(self.task, self.rng)] * count)
+        return self._made([lambda: self._rules.draw(self.rng)] * count)
 
     def _variations(self, count: int) -> list[Candidate]:
-        """What the analytic model would choose for somewhat different hardware."""
-        task, pick = self.task, self.rng.choice
-
-        def variation() -> Sequence[Step]:
-            target = replace(
-                task.target,
-                l1_bytes=task.target.l1_bytes * pick([1, 2, 2, 4, 8]) // 2,
-                l2_bytes=task.target.l2_bytes * pick([1, 2, 3, 4, 4, 6, 8, 16]) // 4,
-                registers=task.target.registers * pick([6, 7, 8, 8, 8, 9, 10]) // 8,
-                l2_rate=task.target.l2_rate * pick([1, 2, 2, 4]) // 2,
-            )
-            return default_schedules(task.kernel, target, task.threads * pick([1, 1, 2, 4]))[0].steps
-
-        return self._made([variation] * count) if self.analytic else []
+        return self._made([lambda: self._rules.vary(self.rng)] * count) if self.analytic else []
 
     def _evolved(self, parents: Sequence[Candidate], draws: int, generations: int) -> list[Candidate]:
         def child() -> Sequence[Step] | None:
-            return mutate(self.space, parents[min(self.rng.randrange(len(parents)) for _ in range(2))], self.rng)
+            return self._rules.mutate(parents[min(self.rng.randrange(len(parents)) for _ in range(2))], self.rng)
 
         found: list[Candidate] = []
         for _ in range(generations if parents else 0):

@@ -170,7 +170,7 @@ class Describer:
 
     def _block(self, block: Block, levels: _Levels, tiles: dict[str, int]) -> tuple[float, list[float]]:
         """Cycles on one core, and features."""
-        target, work, lanes = self.task.target, self._work(block.stage), self.task.lanes(block.stage)
+        target, work, lanes = self.task.cpu, self._work(block.stage), self.task.lanes(block.stage)
         loops, trips, boxes = block.loops, levels.trips[levels.own :], levels.boxes[levels.own :]
         points = prod(levels.trips[: levels.own]) * prod(boxes[0])
         inner = len(loops)

@@ -55,7 +55,7 @@ def draw_sketch(task: Task, rng: random.Random) -> list[Step]:
 
 class _Sketch:
     def __init__(self, task: Task, rng: random.Random) -> None:
-        self.task, self.rng, self.script = task, rng, Script(task.kernel, task.target, task.threads)
+        self.task, self.rng, self.script = task, rng, Script(task.kernel, task.cpu, task.threads)
         self.done: set[str] = set()
         # Stages that share their outer axes may all be computed in the last of the loops over those, `rows`.
         self.is_together = len(task.kernel.stages) > 1 and self.chance(0.6)
@@ -148,7 +148,7 @@ class _Sketch:
             count = min(rng.choice([1, 2, 2, 3, 4] if stage.reducer else [1, 1, 2]), parts(extents[vector], lanes))
             others = [axis for axis in spatial if axis != vector and extents[axis] > 1]
             if others and not registers and self.chance(0.9 if stage.reducer else 0.15):
-                row, most = others[-1] if self.chance(0.8) else rng.choice(others), self.task.target.registers * 3 // 4
+                row, most = others[-1] if self.chance(0.8) else rng.choice(others), self.task.cpu.registers * 3 // 4
                 registers[row] = min(rng.randint(1 + most // count // 3, most // count), extents[row])
             registers.pop(vector, None)
             registers[vector] = count * lanes

@@ -8,6 +8,7 @@ from functools import cached_property
 from einfuse._expr.index import Index, Var
 from einfuse._schedule.keys import kernel_key
 from einfuse._target.cpu import Target
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel
 
@@ -19,7 +20,7 @@ class Task:
     """It is timed at each of `sizes`, and planned for the first. If `cold`, no run finds its weights in a cache."""
 
     kernel: Kernel
-    target: Target
+    target: AnyTarget
     threads: int
     sizes: tuple[Sizes, ...] = ({},)
     cold: bool = True
@@ -28,6 +29,12 @@ class Task:
     def key(self) -> str:
         return kernel_key(self.kernel)
 
+    @property
+    def cpu(self) -> Target:
+        """For the rules that only a CPU has."""
+        assert isinstance(self.target, Target)
+        return self.target
+
     def value(self, index: Index) -> int:
         return index.value if index.value is not None else index.evaluate(lambda var: self.sizes[0].get(var, 0))
 
@@ -35,7 +42,7 @@ class Task:
         return [max(self.value(axis.extent), 1) for axis in stage.all_axes]
 
     def lanes(self, stage: Stage) -> int:
-        return self.target.lanes * 4 // max(stage.dtype.bytes, 4)
+        return self.cpu.lanes * 4 // max(stage.dtype.bytes, 4)
 
 
 class Status(enum.StrEnum):

@@ -180,7 +180,7 @@ class TaskScheduler:
 
 def _replayed(task: Task, calls: list[Call]) -> tuple[Step, ...] | None:
     try:
-        return stored_steps(task.kernel, calls)
+        return stored_steps(task.kernel, calls, task.target)
     except ScheduleError:
         return None
 

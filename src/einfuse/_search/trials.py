@@ -14,6 +14,8 @@ from einfuse._build.link import link_program
 from einfuse._expr.index import Var
 from einfuse._fuse.extract import Instance
 from einfuse._runtime.executable import Executable
+from einfuse._runtime.gpu.device import DeviceExecutable
+from einfuse._runtime.hosted import runnable
 from einfuse._runtime.memory import allocate
 from einfuse._search.flush import flush
 from einfuse._search.reference import agree, matches_reference
@@ -70,14 +72,18 @@ class _Rig:
     def link(self, compiled: Sequence[Compiled]) -> Executable:
         task = self.task
         built = link_program(self._program, [self._instance], {task.kernel: compiled}, task.target, task.threads)
-        executable = Executable(*built)
-        _ = executable.loaded
+        executable = runnable(*built)
+        assert isinstance(executable, Executable)
+        if isinstance(executable, DeviceExecutable):
+            executable.run(self.feeds)  # a driver may finish compiling only now
+        else:
+            _ = executable.loaded
         return executable
 
     def run_afresh(self, executable: Executable) -> list[Array]:
         for result in self.results:
             result.view(np.uint8).fill(1)
-        executable.run(self.feeds)
+        (executable.run_in_place if isinstance(executable, DeviceExecutable) else executable.run)(self.feeds)
         return self.results
 
     def time(self, executable: Executable) -> float:

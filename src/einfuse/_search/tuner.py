@@ -21,6 +21,7 @@ from einfuse._search.machine import LocalMachine, Machines
 from einfuse._search.race import Feeds, Times, race, sample_feeds
 from einfuse._search.task import Sizes, Status, Task, is_tunable
 from einfuse._search.tasks import Effort, TaskScheduler
+from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Program
 
 # Shares of the budget.
@@ -146,7 +147,8 @@ class Tuner:
 
     def _efforts(self, graph: Graph, built: Built, profile: Times) -> list[Effort]:
         target, threads = self.settings.target, self.settings.threads
-        cold, efforts = built[1].size > _COLD_BEYOND * threads * target.l2_bytes, dict[str, Effort]()
+        cold = isinstance(target, Target) and built[1].size > _COLD_BEYOND * threads * target.l2_bytes
+        efforts: dict[str, Effort] = {}
         pieces = [piece for piece, (_, instances) in enumerate(graph.pieces) for _ in instances]
         for number, (piece, instance) in enumerate(zip(pieces, graph.instances, strict=True)):
             if number in profile.instances and is_tunable(kernel := instance.kernel):

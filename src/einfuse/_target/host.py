@@ -7,21 +7,10 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from einfuse._base.errors import InputError, UnsupportedError
+from einfuse._base.errors import UnsupportedError
 from einfuse._target import cpu
 from einfuse._target.cpu import Target
-
-
-def resolve_target(name: str) -> Target:
-    """The target for `"cpu"` or `"cpu:<LLVM cpu name>"`."""
-    if name == "cpu":
-        return host_target()
-    kind, _, core = name.partition(":")
-    if kind != "cpu":
-        raise UnsupportedError(f"target {name!r} is not supported; use 'cpu' or 'cpu:<name>'")
-    if core not in cpu.NAMED:
-        raise InputError(f"unknown processor {core!r}; use one of {', '.join(sorted(cpu.NAMED))}")
-    return cpu.NAMED[core]
+from einfuse._target.gpu import AnyTarget, Gpu
 
 
 @functools.cache
@@ -35,8 +24,10 @@ def host_target() -> Target:
     return replace(family, triple=triple, tune=core, l1_bytes=l1, l2_bytes=l2)
 
 
-def lacking(target: Target) -> list[str]:
+def lacking(target: AnyTarget) -> list[str]:
     """What this processor would need in order to run code built for `target`."""
+    if isinstance(target, Gpu):
+        return ["a GPU"]
     if target.is_x86 != llvm.get_process_triple().startswith("x86_64"):
         return [target.triple.partition("-")[0]]
     if not target.is_x86:

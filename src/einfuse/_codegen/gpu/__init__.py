@@ -1,0 +1,1 @@
+"""The loop IR as C, in the dialects of CUDA and OpenCL."""

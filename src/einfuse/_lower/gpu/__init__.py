@@ -1,0 +1,1 @@
+"""Lowering for a GPU: the statements that each thread of a launch runs."""

@@ -1,0 +1,1 @@
+"""Runs plans on a GPU. Weights and arena stay on the device."""

@@ -1,0 +1,169 @@
+"""Runs a plan through the CUDA driver. A run is one graph, in which the calls of a phase are parallel branches."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import UnsupportedError
+from einfuse._runtime.executable import Timings
+from einfuse._runtime.gpu.arrays import DeviceArray
+from einfuse._runtime.gpu.cuda_objects import Owned, StreamMemory, allocate, current_stream, event_on, has_happened
+from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DeviceExecutable, Layout, Start
+from einfuse._runtime.plan import Plan
+from einfuse._runtime.sizing import Shape
+from einfuse._target.cuda import bindings, call, context, present
+from einfuse._target.gpu import Gpu
+
+
+class _Node:
+    """A launch, whose arguments are entries of the graph's table."""
+
+    def __init__(self, start: Start, function: Any, slots: Sequence[int], table: Array) -> None:
+        self.start, self.slots, self.handle = start, frozenset(slots), None
+        self._pointers = table.ctypes.data + 8 * np.array(slots, np.int64)
+        self.parameters = parameters = bindings("driver").CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = function, self._pointers.ctypes.data
+        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = start.blocks, 1, 1
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = start.threads, 1, 1
+
+    def launch(self, stream: int) -> None:
+        shape = self.start.blocks, 1, 1, self.start.threads, 1, 1
+        call("cuLaunchKernel", self.parameters.func, *shape, 0, stream, self._pointers.ctypes.data, 0)
+
+
+class _Graph:
+    """A plan at one set of shapes, in one arena. Only the addresses of feeds and results can change."""
+
+    def __init__(self, plan: Plan, layout: Layout, functions: Sequence[Any], weights: int, arena: int) -> None:
+        self.layout, self.staging = layout, [arena + offset for offset in layout.ports]
+        table = [*self.staging, *(weights + offset for offset in plan.constants)]
+        table += [*(arena + offset for offset in layout.temporaries), *layout.sizes]
+        self._table = np.array([*table, *range(arena, arena + 4 * len(plan.calls), 4)], np.uint64)
+        self.nodes = [
+            _Node(x, functions[plan.calls[x.call].code], (*plan.calls[x.call].slots, len(table) + x.call), self._table)
+            for x in layout.starts
+        ]
+        self._graph, earlier = Owned(call("cuGraphCreate", 0), "cuGraphDestroy"), list[Any]()
+        for _, group in itertools.groupby(self.nodes, lambda node: plan.calls[node.start.call].phase):
+            phase = list(group)
+            for node in phase:
+                node.handle = call(
+                    "cuGraphAddKernelNode", self._graph.handle, earlier or None, len(earlier), node.parameters
+                )
+            earlier = [node.handle for node in phase]
+        self.instance = Owned(call("cuGraphInstantiate", self._graph.handle, 0), "cuGraphExecDestroy")
+
+    def bind(self, addresses: list[int]) -> None:
+        before = self._table[: len(addresses)].tolist()
+        if moved := {slot for slot, address in enumerate(addresses) if address != before[slot]}:
+            self._table[: len(addresses)] = addresses
+            for node in (node for node in self.nodes if not moved.isdisjoint(node.slots)):
+                call("cuGraphExecKernelNodeSetParams", self.instance.handle, node.handle, node.parameters)
+
+
+class CudaExecutable(DeviceExecutable):
+    """If any feed is a `DeviceArray`, so are the results, and the run is only queued, unless it checks indices."""
+
+    _arena: Owned
+
+    def __init__(self, plan: Plan, weights: Array) -> None:
+        super().__init__(plan, weights)
+        self._arena_bytes = 0
+        self._graphs: dict[tuple[Shape, ...], _Graph] = {}
+        self._running: deque[tuple[Owned, object]] = deque()  # the end of each run, and what must live until then
+
+    @functools.cached_property
+    def _program(self) -> tuple[list[Any], Owned, list[Owned]]:
+        """The kernels, the weights on the device, and the modules that hold the kernels."""
+        target, device = self.plan.target, present()
+        assert isinstance(target, Gpu)
+        if target.name[:-1] != device.name[:-1] or target.name > device.name:
+            raise UnsupportedError(f"this module was compiled for {target.name}, and the GPU is an {device.name}")
+        modules = [Owned(call("cuModuleLoadData", code.binary), "cuModuleUnload") for code in self.plan.codes]
+        symbols, weights = [code.symbol.encode() for code in self.plan.codes], allocate(self.weights.size)
+        if self.weights.size:
+            call("cuMemcpyHtoD", weights.handle, self.weights.ctypes.data, self.weights.size)
+            call("cuCtxSynchronize")  # a copy from pageable memory may return early
+        return (
+            [call("cuModuleGetFunction", x.handle, y) for x, y in zip(modules, symbols, strict=True)],
+            weights,
+            modules,
+        )
+
+    def run(self, feeds: list[Any], timings: Timings | None = None) -> list[Any]:
+        stream = current_stream.get()
+        with self._lock, context():
+            graph = self._graph_for(tuple(feed.shape for feed in feeds))
+            layout, staging = graph.layout, graph.staging[len(feeds) :]
+            if not any(isinstance(feed, DeviceArray) for feed in feeds):
+                self._launch(graph, feeds, staging, stream, timings)
+                return _fetch(staging, self._empty_results(layout), stream)
+            memories = [StreamMemory(size, stream) for size in layout.port_bytes[len(feeds) :]]
+            done = self._launch(graph, feeds, [memory.handle for memory in memories], stream, timings)
+            results = zip(memories, layout.result_shapes, self.plan.results, strict=True)
+            return [DeviceArray(memory.handle, shape, port.dtype, memory, done) for memory, shape, port in results]
+
+    def run_in_place(self, feeds: list[Array]) -> None:
+        with self._lock, context():
+            graph, stream = self._graph_for(tuple(feed.shape for feed in feeds)), current_stream.get()
+            self._launch(graph, feeds, graph.staging[len(feeds) :], stream, None)
+            _fetch(graph.staging, feeds, stream)
+
+    def _launch(
+        self, graph: _Graph, feeds: list[Any], results: list[int], stream: int, timings: Timings | None
+    ) -> Owned:
+        while self._running and has_happened(self._running[0][0]):
+            self._running.popleft()
+        if self._running:
+            call("cuStreamWaitEvent", stream, self._running[-1][0].handle, 0)
+        addresses = []
+        for feed, staging in zip(feeds, graph.staging, strict=False):
+            addresses.append(feed._address if isinstance(feed, DeviceArray) else staging)
+            if not isinstance(feed, DeviceArray) and feed.size:
+                call("cuMemcpyHtoDAsync", staging, feed.ctypes.data, feed.nbytes, stream)
+        graph.bind(addresses + results)
+        if self._checks:
+            call("cuMemsetD8Async", self._arena.handle, 0, 4 * len(self.plan.calls), stream)
+        if timings is None:
+            call("cuGraphLaunch", graph.instance.handle, stream)
+        else:
+            timings += _timed(graph.nodes, stream)
+        self._running.append((event_on(stream), feeds.copy()))
+        if self._checks:
+            self._raise_if_failed(*_fetch([self._arena.handle], [np.empty(len(self.plan.calls), np.int32)], stream))
+        return self._running[-1][0]
+
+    def _graph_for(self, shapes: tuple[Shape, ...]) -> _Graph:
+        if shapes not in self._graphs:
+            layout, (functions, weights, _) = Layout(self, shapes), self._program
+            if layout.bytes > self._arena_bytes:
+                self._graphs.clear()
+                self._arena, self._arena_bytes = allocate(layout.bytes), layout.bytes
+            if len(self._graphs) >= MOST_REMEMBERED_SHAPES:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[shapes] = _Graph(self.plan, layout, functions, weights.handle, self._arena.handle)
+        return self._graphs[shapes]
+
+
+def _fetch(addresses: Sequence[int], arrays: list[Array], stream: int) -> list[Array]:
+    for address, array in zip(addresses, arrays, strict=False):
+        if array.size:
+            call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+    call("cuStreamSynchronize", stream)
+    return arrays
+
+
+def _timed(nodes: Sequence[_Node], stream: int) -> Timings:
+    """Launches one kernel after another, between events."""
+    events = [event_on(stream, is_timed=True)]
+    for node in nodes:
+        node.launch(stream)
+        events.append(event_on(stream, is_timed=True))
+    call("cuStreamSynchronize", stream)
+    clock = [round(1e6 * call("cuEventElapsedTime", events[0].handle, event.handle)) for event in events]
+    return [(node.start.call, *times) for node, times in zip(nodes, itertools.pairwise(clock), strict=True)]

@@ -1,0 +1,48 @@
+"""What the scheduler and the code generator know about a GPU, and the registry of named ones."""
+
+import enum
+from dataclasses import dataclass
+
+from einfuse._target.cpu import KIB, Target
+
+WARP = 32
+
+
+class Dialect(enum.StrEnum):
+    CUDA = "cuda"
+    OPENCL = "opencl"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`name` is a CUDA architecture, or the name of an OpenCL device. The limits are those of one block."""
+
+    dialect: Dialect
+    name: str
+    processors: int
+    most_threads: int = 1024
+    shared_bytes: int = 48 * KIB  # what CUDA lets a kernel declare
+    has_tensor_cores: bool = False  # that multiply 16 x 16 by 16 x 8 halves
+
+    @property
+    def has_shuffles(self) -> bool:
+        return self.dialect is Dialect.CUDA
+
+    @property
+    def most_arguments(self) -> int | None:
+        """CUDA passes 32,764 bytes. An OpenCL kernel reads its arguments from a table."""
+        return 32764 // 8 if self.dialect is Dialect.CUDA else None
+
+
+AnyTarget = Target | Gpu
+
+# The multiprocessors of a large card of each architecture.
+_PROCESSORS = {75: 40, 80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 148, 120: 170, 121: 48}
+ARCHITECTURES = [f"sm_{number}" for number in _PROCESSORS]
+ABSENT_OPENCL = Gpu(Dialect.OPENCL, "none", 32, 256, 32 * KIB)
+
+
+def cuda(capability: int, processors: int | None = None) -> Gpu:
+    return Gpu(
+        Dialect.CUDA, f"sm_{capability}", processors or _PROCESSORS[capability], has_tensor_cores=capability >= 80
+    )
