@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._runtime.hosted import Hosted, Runnable
 from einfuse._runtime.plan import Call, Code, Port, RecordUse
+from einfuse._runtime.saved.file import write_module
 from einfuse._tensor.patterns import estimate
 
 _PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "biuf"}  # the Python numbers that each kind of feed takes
@@ -43,7 +45,7 @@ class Kernel:
 
 
 class Module:
-    """Made by `einfuse.compile`. Any number of threads may run it at once."""
+    """Made by `einfuse.compile` or `einfuse.load`. Any number of threads may run it at once."""
 
     def __init__(self, feeds: Sequence[Port], choose: Callable[[list[Array]], Runnable], executable: Runnable | None):
         """`choose` gives the code for these feeds. Unless their values matter, that is always `executable`."""
@@ -73,6 +75,11 @@ class Module:
         arrays = self._arrays(values)
         results = self._choose(arrays).run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the code and the weights to one file, for `einfuse.load`. No reader ever sees a part of it."""
+        executable = self._compiled()
+        write_module(path, executable.plan, executable.weights)
 
     @property
     def kernels(self) -> list[Kernel]:
