@@ -154,4 +154,5 @@ def _call(entry: _Pending, code: int, starts: Sequence[int], size_slots: Mapping
         *launch.costs,
         entry.instance.origins,
         entry.instance.boundary,
+        tuple(slot for name, slot in zip(entry.memories, slots, strict=True) if name in launch.written),
     )

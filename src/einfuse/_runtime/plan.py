@@ -75,6 +75,7 @@ class Call:
     traffic: Index
     origins: tuple[str, ...]
     boundary: str
+    written: tuple[int, ...] = ()  # those of `slots` that it writes
 
 
 class RecordUse(NamedTuple):
