@@ -195,7 +195,7 @@ class _Machine:
 
     def _store(self, place: ir.Load, value: _Value) -> None:
         memory, taking, places = self._access(place, writes=True)
-        if place.buffer.space is ir.Space.MEMORY and value.undefined[taking].any():
+        if self.is_sound and place.buffer.space is ir.Space.MEMORY and value.undefined[taking].any():
             raise CompilerError(f"what is stored in {place.buffer.name} depends on memory that was never written")
         memory.data[places], memory.undefined[places] = value.data[taking], value.undefined[taking]
 
