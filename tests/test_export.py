@@ -299,6 +299,7 @@ def test_names_stay_text(tmp_path):
     [
         ("(float[n] x) => (int64[1,?] y) { y = NonZero(x) }", [], "sizes from its data"),
         ("(float[2,3] x, int64[1] s) => (float[?,?] y) { y = ReduceSum(x, s) }", [], "decide its shapes"),
+        ("(float[n] x) => (float[n] y) { y = Neg(x) }", ["--target", "opencl"], "for a CPU"),
         ("(float[n] x) => (float[n] y) { y = Neg(x) }", ["--name", "../a;b"], "must be a letter"),
     ],
 )

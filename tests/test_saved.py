@@ -16,7 +16,6 @@ from random_programs import RandomProgram
 from support import EFFORT, assert_same, onnx_model
 
 import einfuse
-from einfuse._runtime.saved.file import write_module
 from einfuse._target.cpu import NAMED
 from einfuse._target.host import lacking
 
@@ -43,12 +42,8 @@ def path(tmp_path):
     return tmp_path / "model.efm"
 
 
-def save(module, path):
-    write_module(path, module._compiled().plan, module._compiled().weights)
-
-
 def reloaded(module, path):
-    save(module, path)
+    module.save(path)
     return einfuse.load(path)
 
 
@@ -70,7 +65,7 @@ def test_a_random_network_keeps_its_results_its_kernels_and_its_file(seed, path)
         assert_same(loaded.run(feeds), module.run(feeds))
     for ours, theirs in zip(loaded.kernels, module.kernels, strict=True):
         assert (ours.schedule, ours.source, ours.binary) == (theirs.schedule, theirs.source, theirs.binary)
-    save(loaded, path)
+    loaded.save(path)
     assert path.read_bytes() == first
 
 
@@ -103,7 +98,7 @@ def test_guards_and_the_workspace_are_kept(path):
 
 
 def test_loading_needs_no_compiler_and_maps_the_weights(path):
-    save(einfuse.compile(PRODUCT), path)
+    einfuse.compile(PRODUCT).save(path)
     script = f"""
 import sys, einfuse, llvmlite.binding as llvm
 parse, llvm.parse_assembly = llvm.parse_assembly, None
@@ -126,20 +121,20 @@ def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(path, monkeypatc
     path.write_text("old")
     module = einfuse.compile(PRODUCT)
     with pytest.raises(einfuse.Error, match=r"cannot write .*absent"):
-        save(module, path.parent / "absent" / "model.efm")
+        module.save(path.parent / "absent" / "model.efm")
 
     def full(_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(einfuse.Error, match="No space left"):
-        save(module, path)
+        module.save(path)
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
 
 
 @pytest.mark.parametrize("target", ["cpu:neoverse-n1", "cpu:x86-64-v4", "cpu:x86-64-v2"])
 def test_a_processor_that_lacks_the_instructions_is_told_so(target, path):
-    save(einfuse.compile(PRODUCT, target=target), path)
+    einfuse.compile(PRODUCT, target=target).save(path)
     if missing := lacking(NAMED[target.removeprefix("cpu:")]):
         with pytest.raises(einfuse.Error, match=f"compiled for a processor with {missing[0]}"):
             einfuse.load(path)
@@ -148,7 +143,7 @@ def test_a_processor_that_lacks_the_instructions_is_told_so(target, path):
 
 
 def test_damage_anywhere_is_found(path):
-    save(einfuse.compile(PRODUCT), path)
+    einfuse.compile(PRODUCT).save(path)
     data = path.read_bytes()
     for place in [*range(80), *range(80, len(data), 97), len(data) - 1]:
         for damaged in (data[:place], data[:place] + bytes([data[place] ^ 16]) + data[place + 1 :], data + b"\0"):
@@ -181,7 +176,12 @@ def test_what_cannot_be_saved_or_loaded_is_refused(path):
         einfuse.compile(path)
     module = einfuse.compile(onnx_model("(float[n,m] x, int64[1] s) => (float[?,?] y) { y = ReduceSum(x, s) }"))
     with pytest.raises(einfuse.Error, match="decide its shapes"):
-        save(module, path)
+        module.save(path)
+
+
+def test_a_module_for_a_gpu_is_refused(path):
+    with pytest.raises(einfuse.Error, match="only a module for a CPU"):
+        einfuse.compile(PRODUCT, target="opencl").save(path)
 
 
 def keys_in(value):
@@ -191,7 +191,7 @@ def keys_in(value):
 
 
 def test_the_file_is_as_the_manual_specifies(path):
-    save(einfuse.compile(EVERY_STEP), path)
+    einfuse.compile(EVERY_STEP).save(path)
     data, manual = path.read_bytes(), (Path(__file__).parents[1] / "docs" / "saved-format.md").read_text()
     magic, version, checksum, text, code, weights = struct.unpack_from("<12sI16sQQQ", data)
     assert (magic, version, checksum) == (b"\x89einfuse\r\n\x1a\n", 1, xxhash.xxh3_128_digest(data[32:]))

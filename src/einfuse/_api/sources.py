@@ -24,6 +24,8 @@ from einfuse._tensor.ir import Program
 if TYPE_CHECKING:
     import onnx
 
+_LONGEST_TEXT = 1 << 24
+
 Shapes = Mapping[str, tuple[int, ...]]
 Values = Mapping[str, Array]
 
@@ -71,7 +73,8 @@ def _file(path: Path) -> Source:
             return _tensorflow(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".efm":
             raise InputError(f"{path} is a saved module, which is already compiled; open it with einfuse.load")
-        return _einstein(path.read_text("utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            return _einstein(file.read(_LONGEST_TEXT + 1))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, and the name of an ONNX model must end in .onnx") from None
     except (OSError, ValueError) as error:
@@ -81,6 +84,9 @@ def _file(path: Path) -> Source:
 
 
 def _einstein(text: str) -> Source:
+    if len(text) > _LONGEST_TEXT:
+        raise InputError(f"einstein_v2 text may have at most {_LONGEST_TEXT:,} characters")
+
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._frontends.einstein import parse
 

@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+from einfuse._base.errors import InputError, UnsupportedError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_lock = threading.RLock()  # expressions are interned in tables that threads must not race on
+lock = threading.RLock()  # expressions are interned in tables that threads must not race on
 _clears: list[Callable[[], None]] = []
 
 
@@ -22,11 +24,15 @@ def remembered(function: Function) -> Function:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """What is remembered is dropped afterwards, since an index can keep a model's weights alive."""
-    with _lock:
+    with lock:
         thresholds = gc.get_threshold()
         gc.set_threshold(thresholds[0] and 100_000)  # the passes make many objects and few cycles
         try:
             yield
+        except MemoryError:
+            raise InputError("there is not enough memory to compile this program") from None
+        except RecursionError:
+            raise UnsupportedError("the program is nested too deeply for Python's recursion limit") from None
         finally:
             gc.set_threshold(*thresholds)
             for clear in _clears:

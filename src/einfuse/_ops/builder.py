@@ -15,6 +15,10 @@ from einfuse._tensor import ir
 from einfuse._tensor.control import comes_from_host, sizes_used
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import Input, Measure, Output, Program, Reducer, Shape, Stage, Tensor, ancestors
+from einfuse._tensor.limits import check_limits
+from einfuse._tensor.patterns import points
+
+_LONGEST_EVALUATION = 1 << 28  # points, in the interpreter
 
 
 class Builder:
@@ -46,6 +50,7 @@ class Builder:
         return self._signed(ir.reduce(name, self.resolve(shape), self.resolve(over), reducer, body))
 
     def _signed(self, stage: Stage) -> Stage:
+        check_limits(stage)
         if self.origin:
             stage.origins = (self.origin,)
         return stage
@@ -87,13 +92,15 @@ class Builder:
         return known[tensor]
 
     def constant(self, tensor: Tensor) -> Array | None:
-        """The elements, unless they depend on data or on sizes."""
+        """The elements, unless they depend on data or on sizes, or are too many to compute now."""
         if self.depends_on_data(tensor):
             return None
         for x in ancestors([tensor], self._arrays.__contains__):
             if x not in self._arrays:
                 known = {operand: array for operand in x.operands if (array := self._arrays[operand]) is not None}
-                self._arrays[x] = None if len(known) < len(x.operands) or sizes_used(x) else evaluate(x, known, {})
+                is_long = isinstance(x, Stage) and points(x).hi > _LONGEST_EVALUATION
+                is_unknown = len(known) < len(x.operands) or sizes_used(x) or is_long
+                self._arrays[x] = None if is_unknown else evaluate(x, known, {})
         return self._arrays[tensor]
 
     def new_size(self) -> Size:

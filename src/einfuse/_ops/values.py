@@ -18,6 +18,7 @@ from einfuse._tensor.ir import Constant, Input, Stage, Tensor, ancestors, tensor
 _Ratio = tuple[Index, int]  # a numerator, and a positive denominator
 _LARGEST_DENOMINATOR = 1 << 10
 _LONGEST_SHAPE = 64
+_MOST_ELEMENTS = 1 << 16
 
 
 class DependsOnData(UnsupportedError):
@@ -42,6 +43,8 @@ class Values:
     def expressions(self, tensor: Tensor) -> list[Expr]:
         """Every element in row-major order. One that reads nothing depends on sizes alone."""
         extents = [self.number(extent) for extent in tensor.shape]
+        if max(math.prod(extents), *extents, 0) > _MOST_ELEMENTS:
+            raise UnsupportedError(f"a tensor of shape {extents} is too large to decide shapes or axes")
         positions = itertools.product(*(map(as_index, range(extent)) for extent in extents))
         found = [self._elements.at(tensor, position) for position in positions]
         if any(element.sources for element in found) and (array := self._g.constant(tensor)) is not None:

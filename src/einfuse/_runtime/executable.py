@@ -2,14 +2,16 @@
 
 import ctypes
 import itertools
+import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
-from einfuse._runtime.linker import link
+from einfuse._base.limits import MOST_STEPS
+from einfuse._expr.index import LARGEST_SIZE
+from einfuse._runtime.linker import Library, link, linking
 from einfuse._runtime.memory import Recycler, allocate
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.pool import COUNTER_WORDS, Job, shared_pool
@@ -18,6 +20,7 @@ from einfuse._runtime.sizing import Shape, Sized, size_plan
 from einfuse._target.host import lacking
 
 _MOST_REMEMBERED_SHAPES = 1024
+_STEPS_A_CYCLE = 32  # at most, in the estimate of a cost
 
 Timings = list[tuple[int, int, int]]  # the call, start and end of each chunk, in nanoseconds
 
@@ -31,7 +34,7 @@ class _Loaded:
                 f"this module was compiled for a processor with {', '.join(missing)}; this one lacks it"
             )
         symbols = [code.symbol for code in plan.codes]
-        self._library = link([code.binary for code in plan.codes], symbols) if symbols else {}
+        self._library: Library | dict[str, int] = link([code.binary for code in plan.codes], symbols) if symbols else {}
         self.pool = shared_pool()
         self._slots = [np.array(call.slots, np.int64) for call in plan.calls]
         self.entries = [
@@ -92,10 +95,14 @@ class Executable:
         self.plan, self.weights = plan, weights
         self.result_names = [result.name for result in plan.results]
         self._idle: list[_Workspace] = []
+        self._loaded: _Loaded | None = None
 
-    @cached_property
+    @property
     def loaded(self) -> _Loaded:
-        return _Loaded(self.plan)
+        if self._loaded is None:
+            with linking:
+                self._loaded = self._loaded or _Loaded(self.plan)
+        return self._loaded
 
     def sized(self, shapes: Sequence[Shape]) -> Sized:
         return size_plan(self.plan, shapes, self.plan.threads)
@@ -153,8 +160,19 @@ class Executable:
         origins = ", ".join(self.plan.calls[prepared.chunks[chunk].call].origins)
         return InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
 
+    def _check_limits(self, sized: Sized) -> None:
+        """Kernels count in 64 bits."""
+        for name, shape in zip(self.result_names, sized.result_shapes, strict=True):
+            if math.prod(filter(None, shape)) > LARGEST_SIZE:
+                raise InputError(f"output {name!r} of shape {list(shape)} is too large: the most is 2^47 elements")
+        for work in sized.works:
+            if max(work.tasks, work.cycles * _STEPS_A_CYCLE) > MOST_STEPS:
+                origins = ", ".join(self.plan.calls[work.call].origins)
+                raise InputError(f"these sizes are too large: the kernel for {origins} would run for years")
+
     def _prepare(self, workspace: _Workspace, shapes: tuple[Shape, ...]) -> _Prepared:
         sized, threads = self.sized(shapes), self.plan.threads
+        self._check_limits(sized)
         needed = sized.arena_bytes + _counter_bytes(threads) + threads * sized.scratch_bytes
         if needed > workspace.memory.size:
             # Growing by a margin keeps a slowly rising size from reallocating at every call.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from einfuse._base.machine_code import object_code
-from einfuse._runtime.linker import link
+from einfuse._runtime.linker import Library, link, linking
 from einfuse._target.host import host_target
 
 
@@ -66,11 +66,12 @@ done:
 
 
 @functools.cache
-def _library() -> dict[str, int]:
+def _library() -> Library:
     target = host_target()
-    return link([object_code(_SOURCE, target.triple, target.cpu)], ["repeat"])  # type: ignore[no-any-return]
+    return link([object_code(_SOURCE, target.triple, target.cpu)], ["repeat"])
 
 
 @functools.cache
 def native_repeat() -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 9)(_library()["repeat"])
+    with linking:
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 9)(_library()["repeat"])

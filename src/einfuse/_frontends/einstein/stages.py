@@ -16,6 +16,7 @@ from einfuse._frontends.einstein.syntax import Statement, axis_name, operands
 from einfuse._frontends.einstein.values import Value, literal
 from einfuse._tensor.bounds import OutOfRangeError, check_reads
 from einfuse._tensor.ir import Reducer, Scatter, Stage, Tensor, compute, make_axes
+from einfuse._tensor.limits import check_limits
 
 _REDUCTIONS = {
     "=": None, "+=": Reducer.SUM, "*=": Reducer.PRODUCT, ">=": Reducer.MAX, "<=": Reducer.MIN,
@@ -38,6 +39,8 @@ def define(statement: Statement, tensors: Mapping[str, Tensor], sizes: Sizes) ->
     names = {axis: name for name, axis in axes.items()}
 
     def checked(tensor: Tensor) -> tuple[Tensor, list[Guard]]:
+        with statement.left.snippet.blaming(statement.left.root):
+            check_limits(tensor)
         try:
             return check_reads(tensor, names)
         except OutOfRangeError as error:

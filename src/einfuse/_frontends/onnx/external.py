@@ -1,11 +1,12 @@
 """Lists the files that hold a model's external data, so that the cache can tell when they change."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from einfuse._frontends.onnx.files import read_model
+from einfuse._frontends.onnx.files import is_beside, read_model
 
 
 def external_files(path: Path) -> list[str]:
@@ -19,4 +20,5 @@ def external_files(path: Path) -> list[str]:
         for field, value in message.ListFields():
             if field.message_type is not None:
                 pending += [value] if hasattr(value, "ListFields") else value
-    return [name for name in sorted(locations - {path.name}) if (path.parent / name).is_file()]
+    inside = [name for name in locations - {path.name} if isinstance(name, str) and is_beside(path, Path(name))]
+    return sorted(name for name in inside if os.path.isfile(path.parent / name))

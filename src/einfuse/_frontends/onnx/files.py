@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 from pathlib import Path
 
 import numpy as np
@@ -48,32 +49,41 @@ def dtype_of(code: int) -> DType:
     return _DTYPES[code]
 
 
-def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Array:
-    """The tensor's elements. External data lies in `folder`."""
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    """The tensor's elements. External data lies in the model's folder."""
     try:
         if isinstance(tensor, onnx.SparseTensorProto):
-            values, places = array_of(tensor.values, folder), array_of(tensor.indices, folder)
+            values, places = array_of(tensor.values, model_path), array_of(tensor.indices, model_path)
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
             return dense
         dtype = dtype_of(tensor.data_type)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _external(tensor, dtype, folder)
+            return _external(tensor, dtype, model_path)
         return onnx.numpy_helper.to_array(tensor)
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, TypeError) as error:
         raise ProgramError(f"the data of a tensor of shape {list(tensor.dims)} is malformed: {error}") from None
+    except MemoryError:
+        raise InputError(f"there is not enough memory for a tensor of shape {list(tensor.dims)}") from None
 
 
-def _external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) -> Array:
+def is_beside(model_path: Path, location: Path) -> bool:
+    """Download caches are made of links, so links may lead as far from the folder as the model's own does."""
+    if location.is_absolute() or ".." in location.parts or "\0" in str(location):
+        return False
+    root = os.path.commonpath([os.path.realpath(model_path.parent), os.path.realpath(model_path)])
+    return Path(os.path.realpath(model_path.parent / location)).is_relative_to(root)
+
+
+def _external(tensor: onnx.TensorProto, dtype: DType, model_path: Path | None) -> Array:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = Path(fields.get("location", "")), int(fields.get("offset", 0))
-    if folder is None:
+    if model_path is None:
         raise InputError(f"its data is in the file {location}, which is not loaded; pass the model's path instead")
-    # Links are followed, since download caches are made of them.
-    if location.is_absolute() or ".." in location.parts:
+    if not is_beside(model_path, location):
         raise ProgramError(f"its external data {location} lies outside the model's folder")
-    path, shape = folder / location, tuple(tensor.dims)
-    if not path.is_file():
+    path, shape = model_path.parent / location, tuple(tensor.dims)
+    if not os.path.isfile(path):
         raise InputError(f"its external data file {path} is missing")
     needed = math.prod(shape) * dtype.bytes
     if int(fields.get("length", needed)) < needed or path.stat().st_size < offset + needed:

@@ -15,6 +15,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, NeedsValues, ProgramError, UnsupportedError
 from einfuse._frontends.onnx import converters  # noqa: F401
 from einfuse._frontends.onnx.definitions import DEFINED_BY_FUNCTION, definition
+from einfuse._frontends.onnx.expansion import DEEPEST_NESTING, check_expansion
 from einfuse._frontends.onnx.files import array_of, read_model
 from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes
 from einfuse._frontends.onnx.inputs import declare_inputs
@@ -24,7 +25,6 @@ from einfuse._ops.values import DependsOnData, Values
 from einfuse._tensor.ir import Constant, Input, Program, Tensor, ancestors
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
-_DEEPEST_NESTING = 100
 _LONGEST_SETTING = 64
 
 # Stored tensors are decoded when first read; None is an optional argument that a caller left out.
@@ -38,13 +38,13 @@ def load(
     values: Mapping[str, Array] | None = None,
 ) -> Program:
     """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants."""
-    model, folder = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source.parent)
+    model, path = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source)
     graph, values = model.graph, values or {}
     if not graph.output:
         raise ProgramError("the model has no outputs")
     if not model.opset_import:
         raise ProgramError("the model names no opset; is the file truncated?")
-    importer = _Importer(model, folder)
+    importer = _Importer(model, path)
     scope = _Scope(_opset(model.opset_import, NEWEST_OPSET))
     scope.values.update(dict.fromkeys(info.name for info in graph.input))
     nodes = importer.enter(graph, scope)
@@ -111,9 +111,9 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self.g = Builder()
-        self._values, self._folder = Values(self.g), folder
+        self._values, self._path = Values(self.g), path
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
 
     def enter(self, graph: onnx.GraphProto, scope: _Scope) -> list[onnx.NodeProto]:
@@ -122,6 +122,8 @@ class _Importer:
         scope.values.update({tensor.values.name: tensor for tensor in graph.sparse_initializer})
         nodes = needed_nodes(graph.node, [info.name for info in graph.output], scope.values)
         self._check_support(nodes, scope.opset)
+        if self._functions and not scope.depth:
+            check_expansion(nodes, self._function)
         return nodes
 
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
@@ -151,7 +153,7 @@ class _Importer:
             raise UnsupportedError(f"unsupported operators: {', '.join(listed)}")
 
     def run(self, nodes: Sequence[onnx.NodeProto], results: Sequence[str], scope: _Scope) -> list[Tensor]:
-        if scope.depth > _DEEPEST_NESTING:
+        if scope.depth > DEEPEST_NESTING:
             raise ProgramError("functions or branches are nested too deeply; does a function call itself?")
         for node in nodes:
             if scope.depth:
@@ -169,7 +171,7 @@ class _Importer:
         if value is None or isinstance(value, Tensor):
             return value
         with _blaming(f"initializer {name!r}"):
-            tensor = scope.values[name] = Constant(name, array_of(value, self._folder))
+            tensor = scope.values[name] = Constant(name, array_of(value, self._path))
         return tensor
 
     def _run_node(self, node: onnx.NodeProto, scope: _Scope) -> None:
@@ -220,7 +222,7 @@ class _Importer:
             return self._subgraph(attributes[name].g, arguments, scope)
 
         wanted = list(map(bool, proto.output))
-        node = Node(proto.op_type, signature, inputs, wanted, attributes, self._values, self._folder, run_graph)
+        node = Node(proto.op_type, signature, inputs, wanted, attributes, self._values, self._path, run_graph)
         if proto.op_type not in CONVERTERS:
             body = definition(signature, proto, inputs, attributes)
             caller = replace(scope, origin=self.g.origin)

@@ -82,7 +82,7 @@ class Node:
     wanted: Sequence[bool]  # for each output, whether it has a name
     attributes: Mapping[str, onnx.AttributeProto]
     values: Values
-    folder: Path | None
+    model_path: Path | None
     run_graph: Callable[[str, Sequence[Tensor]], list[Tensor]]  # the results of the subgraph in an attribute
 
     @property
@@ -98,7 +98,7 @@ class Node:
         attribute = self.attributes.get(name, self.signature.defaults.get(name))
         value = None if attribute is None else onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return array_of(value, self.folder)
+            return array_of(value, self.model_path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def choice(self, name: str, meanings: Mapping[Any, _T]) -> _T:
