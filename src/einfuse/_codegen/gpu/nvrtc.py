@@ -15,6 +15,12 @@ class Assembled(NamedTuple):
 
 
 def assemble(source: str, architecture: str) -> Assembled:
+    """The assembler may spill to fit one more block on a processor. It is then told that one block is enough."""
+    built = _assemble(source, architecture)
+    return _assemble(source, architecture, b"--ptxas-options=--minnctapersm=1") if built.spilled_bytes else built
+
+
+def _assemble(source: str, architecture: str, *more: bytes) -> Assembled:
     nvrtc = bindings("nvrtc")
     try:
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
@@ -22,7 +28,7 @@ def assemble(source: str, architecture: str) -> Assembled:
         raise UnsupportedError(f"the target cuda needs NVRTC, from the extra `cuda` of einfuse: {error}") from None
     try:
         # With its own cache, NVRTC would not run the assembler again, and so not report on registers.
-        options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v", b"--no-cache", b"-w"]
+        options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v", b"--no-cache", b"-w", *more]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _output(nvrtc, program, "ProgramLog").decode().rstrip("\0")
         if status.name == "NVRTC_ERROR_INVALID_OPTION":
