@@ -14,7 +14,7 @@ from typing import NamedTuple
 from einfuse._expr import build
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import ONE, ZERO, Index, Var, as_index, ceil_div, maximum, minimum, product
-from einfuse._expr.scalar import Expr
+from einfuse._expr.scalar import Expr, When, postorder
 from einfuse._loops.ir import END_TASK, FIRST_TASK, Buffer, Fetch, Lane, Load, Space, Statement, Write
 from einfuse._lower import partition
 from einfuse._lower.allocation import Allocation
@@ -234,6 +234,9 @@ class NestLowering:
         known = span.extent.value is not None
         count = min(loop.trips.hi, -(-min(span.extent.hi, span.capacity.hi) // step))
         is_row = known and step == 1 and 1 < count <= self.lanes and bool(rest) and rest[0].kind is Kind.VECTOR
+        axis = frame.block.stage.all_axes[loop.axis]
+        # A row is loaded whole, so no condition may rule a part of it out.
+        is_row = is_row and not any(isinstance(x, When) and axis in x.args[0].vars for x in postorder([frame.body]))
         for place in range(count):
             offset = minimum(place, maximum(span.extent - 1, 0) // step) * step
             extent = ONE if step == 1 else minimum(step, span.extent - offset)
@@ -241,7 +244,7 @@ class NestLowering:
             part = Span(start, extent, loop.step) if extent.value is None else Span.exactly(start, extent)
             yield frame.at(loop.axis, part)._replace(
                 register=frame.register if frame.block.reduces(loop) else (*frame.register, place),
-                row=Row(frame.block.stage.all_axes[loop.axis], place, count) if is_row else None,
+                row=Row(axis, place, count) if is_row else None,
             )
 
     def _vectors(self, frame: _Frame, loop: Loop) -> Iterator[_Frame]:
