@@ -7,6 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from einfuse._base.cgroups import cpu_quota
 from einfuse._base.errors import UnsupportedError
 from einfuse._target import cpu
 from einfuse._target.cpu import Target
@@ -49,6 +50,4 @@ def _data_cache_bytes(level: int) -> int | None:
 def usable_cores() -> int:
     """The cores that this process may run on, or fewer if its container has a quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
-    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+    return min(cores, cpu_quota() or cores)
