@@ -75,8 +75,8 @@ def prefetch_panels(
                 start, step, steps = start + step // depth * depth * tile.width, step % depth, steps * 0 + depth
             share, line = ceil_div(tile.width, turns), ALIGNMENT // stage.dtype.bytes
             if share.value is None:
-                # One line an iteration, which is the whole share unless there turn out to be very few turns.
-                share = minimum(share, max(line // loop.step.hi, 1))
+                # Two lines an iteration, which is the whole share unless there turns out to be just one turn.
+                share = minimum(share, max(2 * line // loop.step.hi, 1))
             address = start + turn * (steps * tile.width // turns) + step * share
             for offset in range(0, share.hi * loop.step.hi, line):
                 script.add(Prefetch(name, loop.name, read.source.name, address + offset))
