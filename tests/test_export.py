@@ -291,7 +291,15 @@ def test_names_stay_text(tmp_path):
     assert (
         f"MatMul '{name}'" in subprocess.run(["./example", "3", "4"], cwd=folder, capture_output=True).stderr.decode()
     )
-    assert not any(";error" in kernel.source for kernel in einfuse.compile(model).kernels)
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl", "cuda:sm_90"])
+def test_no_name_reaches_a_kernel(target):
+    if target.startswith("cuda"):
+        pytest.importorskip("cuda.bindings")
+    model = onnx_model("(float[QQn,9] QQx) => (float[QQn,9] QQy) { [QQnode] QQy = Add(QQx, QQw) }", QQw=np.ones(9, "f"))
+    sources = [kernel.source for kernel in einfuse.compile(model, target=target).kernels]
+    assert sources and "QQ" not in "".join(sources)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from einfuse._base.errors import Error, UnsupportedError
 from einfuse._build.tuning import describe_use
 from einfuse._cli import bench, cache, explain, export, hub, profile, run, tune
 from einfuse._cli.feeds import parse_shapes, read_arrays
+from einfuse._cli.page.document import page_of
 from einfuse._cli.subject import Report, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
 from einfuse._runtime.export.folder import check_name
@@ -32,7 +33,9 @@ Model = Annotated[
 ]
 Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="The inputs by name; else seeded random ones.")]
 Shapes = Annotated[list[str] | None, typer.Option(metavar="NAME=1x3x224x224", help="Pin an input's shape; may repeat.")]
-Target = Annotated[str, typer.Option(help="cpu for this host, or cpu:<LLVM cpu name>.")]
+Target = Annotated[
+    str, typer.Option(help="cpu for this host, cpu:<LLVM cpu name>, cuda, cuda:<architecture> or opencl.")
+]
 Threads = Annotated[int | None, typer.Option(help="By default, all the cores that this process may use.")]
 Records = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Use what tune recorded here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -100,10 +103,17 @@ def explain_command(
     records: Records = None,
     kernel: Annotated[int | None, typer.Option(help="Only the kernel of this number.")] = None,
     ir: Annotated[explain.Form | None, typer.Option(help="Print this form of the program.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Time the kernels, and write a page.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print each kernel: its source nodes, why it ends there, its schedule and its costs."""
+    if html and (output or ir or as_json or kernel is not None):
+        raise typer.BadParameter("--html takes none of --output, --kernel, --ir and --json")
     subject = prepare(model, inputs, shape or [], target, threads, records)
+    if html:
+        html.write_text(page_of(subject), "utf-8")
+        _introduce(subject.report(), records)
+        return
     report = subject.report() | explain.describe(subject, kernel, ir)
     text = json.dumps(report, indent=2) if as_json else explain.text_of(report)
     if output:

@@ -1,0 +1,1 @@
+"""`einfuse explain --html`: one page that needs no script and no other file."""
