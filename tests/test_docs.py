@@ -1,0 +1,21 @@
+"""The manual's examples run, and print what it shows."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.filterwarnings("ignore:0 of .* distinct kernels have a record")  # a short search may find nothing
+@pytest.mark.parametrize("page", ["tutorial", "python", "deployment", "extending"])
+def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text, scope = (DOCS / f"{page}.md").read_text(), {}
+    examples = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.DOTALL)
+    assert examples
+    for code, shown in examples:
+        exec(code, scope)
+        printed = capsys.readouterr().out
+        assert not shown or printed == shown
