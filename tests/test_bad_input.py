@@ -151,3 +151,11 @@ def test_a_pass_that_runs_out_of_room_is_a_refusal(fault, message, monkeypatch):
     monkeypatch.setattr("einfuse._build.pipeline.rewrite", exhausted)
     with pytest.raises(einfuse.Error, match=message):
         einfuse.compile(ops.exp(ops.input("x", [4])))
+
+
+def test_a_session_names_missing_external_data_whatever_the_model_is_called(tmp_path):
+    model, path = onnx_model("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=X), tmp_path / "model.bin"
+    onnx.save(model, path, "protobuf", save_as_external_data=True, location="m.data", size_threshold=0)
+    (tmp_path / "m.data").unlink()
+    with pytest.raises(einfuse.Error, match=r"external data of .*m\.data"):
+        einfuse.InferenceSession(path)

@@ -198,4 +198,4 @@ def test_a_hub_model_is_fetched_with_its_external_data(einfuse, monkeypatch, tmp
     assert asked == [("owner/repo", "onnx/m.onnx"), ("owner/repo", "onnx/m.data")]
     assert "cannot download absent.onnx from owner/repo" in einfuse("run hf:owner/repo/absent.onnx", status=1)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "einfuse[hub]" in einfuse("run hf:owner/repo/onnx/m.onnx", status=1)
+    assert "the extra `hub`" in einfuse("run hf:owner/repo/onnx/m.onnx", status=1)

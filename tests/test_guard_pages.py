@@ -51,7 +51,7 @@ def run_fenced(module, feeds, at_end, shortfall=0):
     return outputs
 
 
-@pytest.mark.parametrize("seed", range(24 * EFFORT))
+@pytest.mark.parametrize("seed", sorted({*range(24 * EFFORT), 181}))  # 181 has a strided window with padding
 def test_a_random_program(seed):
     case = RandomProgram(seed + 4_000_000, most_stages=8)
     module = einfuse.compile(case.program, target=TARGETS[seed % len(TARGETS)], threads=2)

@@ -1,1 +1,1 @@
-"""Errors, element types and debugging options: what every other package needs."""
+"""Errors, element types, limits, files and machine code: what every other package needs."""

@@ -24,7 +24,7 @@ def _fetch(repo: str, file: PurePosixPath) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        raise UnsupportedError('models named hf:... need huggingface_hub; install the extra "einfuse[hub]"') from None
+        raise UnsupportedError("models named hf:... need the extra `hub` of einfuse") from None
     try:
         return Path(hf_hub_download(repo, str(file)))
     except Exception as error:  # the hub's errors and those of its HTTP clients share no narrower base

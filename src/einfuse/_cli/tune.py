@@ -66,7 +66,7 @@ def show(result: "TuningResult", records: Path) -> None:
 def check_plot(path: Path) -> None:
     """Before the search, so that minutes of it do not end in a refusal."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise UnsupportedError("--plot needs matplotlib: pip install 'einfuse[plot]'")
+        raise UnsupportedError("--plot needs matplotlib, which comes with the extra `plot` of einfuse")
     if path.suffix.lower() not in _PLOT_FORMATS or not path.parent.is_dir():
         raise InputError(
             f"cannot draw {path}: it must be in a folder that exists, and end in {' or '.join(_PLOT_FORMATS)}"

@@ -20,7 +20,7 @@ def _from_front(value: Expr, extent: Index) -> Expr:
     return build.select(build.apply("lt", value, 0), add(value, build.index_value(extent)), value)
 
 
-def _position(value: Expr, extent: Index) -> Index:
+def checked_position(value: Expr, extent: Index) -> Index:
     return build.lookup(_from_front(value, extent), extent)
 
 
@@ -31,7 +31,7 @@ def gather(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return g.compute(
         "gather",
         replaced(x.shape, axis, *indices.shape),
-        lambda i: x[(*i[:axis], _position(indices[i[axis:end]], x.shape[axis]), *i[end:])],
+        lambda i: x[(*i[:axis], checked_position(indices[i[axis:end]], x.shape[axis]), *i[end:])],
     )
 
 
@@ -45,7 +45,7 @@ def _along_axis(g: Builder, x: Tensor, indices: Tensor, axis: int, i: Shape) -> 
     axis = axis_of(axis, x.rank)
     for used, extent in zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True):
         g.require(extent - used, "the indices have an extent of {} where the data has only {}", used, extent)
-    return replaced(i, axis, _position(indices[i], x.shape[axis]))
+    return replaced(i, axis, checked_position(indices[i], x.shape[axis]))
 
 
 def gather_elements(g: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -59,10 +59,10 @@ def scatter_elements(
     """A copy of `x` with `updates` at the places that `gather_elements` reads."""
     axes = make_axes(g.equate_shapes(indices.shape, updates.shape, "indices and updates"))
     i = indices_of(axes)
-    return Scatter("scatter", x, axes, _along_axis(g, x, indices, axis, i), updates[i], _on(reducer, x.dtype))
+    return Scatter("scatter", x, axes, _along_axis(g, x, indices, axis, i), updates[i], reducer_for(reducer, x.dtype))
 
 
-def _on(reducer: Reducer | None, dtype: DType) -> Reducer | None:
+def reducer_for(reducer: Reducer | None, dtype: DType) -> Reducer | None:
     logical: dict[Reducer | None, Reducer] = {Reducer.SUM: Reducer.ANY, Reducer.PRODUCT: Reducer.ALL}
     return logical.get(reducer, reducer) if dtype is DType.BOOL else reducer
 
@@ -80,7 +80,7 @@ def _tuple_length(x: Tensor, indices: Tensor, batch: int) -> int:
 def _by_tuple(x: Tensor, indices: Tensor, batch: int, i: Sequence[Index]) -> Shape:
     outer, inner = i[: indices.rank - 1], i[indices.rank - 1 :]
     looked_up = x.shape[batch : x.rank - len(inner)]
-    return (*i[:batch], *(_position(indices[(*outer, k)], n) for k, n in enumerate(looked_up)), *inner)
+    return (*i[:batch], *(checked_position(indices[(*outer, k)], n) for k, n in enumerate(looked_up)), *inner)
 
 
 def gather_nd(g: Builder, x: Tensor, indices: Tensor, batch: int) -> Tensor:
@@ -96,7 +96,7 @@ def scatter_nd(g: Builder, x: Tensor, indices: Tensor, updates: Tensor, reducer:
     shape = (*indices.shape[:-1], *x.shape[_tuple_length(x, indices, 0) :])
     axes = make_axes(g.equate_shapes(shape, updates.shape, "the indexed slices and the updates"))
     i = indices_of(axes)
-    return Scatter("scatter", x, axes, _by_tuple(x, indices, 0, i), updates[i], _on(reducer, x.dtype))
+    return Scatter("scatter", x, axes, _by_tuple(x, indices, 0, i), updates[i], reducer_for(reducer, x.dtype))
 
 
 def one_hot(g: Builder, indices: Tensor, depth: Index, axis: int, off: Expr, on: Expr) -> Tensor:

@@ -14,14 +14,14 @@ from einfuse._ops.windows import Window, slide, taps
 from einfuse._tensor.ir import Reducer, Shape, Tensor
 
 
-def _pool(g: Builder, x: Tensor, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+def pool(g: Builder, x: Tensor, windows: Sequence[Window], reducer: Reducer) -> Tensor:
     padded, counts = slide(g, x, windows, reducer.identity(x.dtype))
     sizes = [window.size for window in windows]
     return g.reduce("pool", x.shape[:2] + counts, sizes, reducer, lambda i, k: padded[i[:2] + taps(windows, i[2:], k)])
 
 
 def max_pool(g: Builder, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    return _pool(g, x, windows, Reducer.MAX)
+    return pool(g, x, windows, Reducer.MAX)
 
 
 def max_pool_places(g: Builder, x: Tensor, pooled: Tensor, windows: Sequence[Window], column_major: bool) -> Tensor:
@@ -65,7 +65,7 @@ def _taps_inside(window: Window, place: Index, extent: Index, with_padding: bool
 
 def average_pool(g: Builder, x: Tensor, windows: Sequence[Window], with_padding: bool) -> Tensor:
     """`with_padding` counts the padding in the divisor; what overhangs it never counts."""
-    sums = _pool(g, widen(g, x), windows, Reducer.SUM)
+    sums = pool(g, widen(g, x), windows, Reducer.SUM)
 
     def share(places: Shape) -> Expr:
         axes = zip(windows, places, g.resolve(x.shape[2:]), strict=True)
@@ -79,5 +79,5 @@ def average_pool(g: Builder, x: Tensor, windows: Sequence[Window], with_padding:
 def lp_pool(g: Builder, x: Tensor, windows: Sequence[Window], p: int) -> Tensor:
     g.require(p - 1, "the norm's order must be positive, not {}", p)
     powers = elementwise(g, "power", lambda value: build.apply("pow", build.apply("abs", value), p), widen(g, x))
-    sums = _pool(g, powers, windows, Reducer.SUM)
+    sums = pool(g, powers, windows, Reducer.SUM)
     return cast(g, elementwise(g, "root", lambda value: build.apply("pow", value, 1 / p), sums), x.dtype)

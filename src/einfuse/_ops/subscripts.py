@@ -8,7 +8,7 @@ from einfuse._expr.index import ONE, Index
 from einfuse._expr.scalar import Expr
 from einfuse._ops.broadcast import broadcast_shapes, elementwise, expand, subscripts
 from einfuse._ops.builder import Builder, replaced
-from einfuse._ops.indexing import _on, _position
+from einfuse._ops.indexing import checked_position, reducer_for
 from einfuse._tensor.ir import Reducer, Scatter, Shape, Tensor, indices_of, make_axes
 
 
@@ -31,7 +31,9 @@ def _selection(g: Builder, x: Tensor, indices: Mapping[int, Tensor]) -> tuple[Sh
     def place(i: Shape) -> list[Index]:
         at, rest = i[start : start + len(joint)], iter(i[:start] + i[start + len(joint) :])
         looked_up = {axis: index[subscripts(g, index.shape, joint, at)] for axis, index in indices.items()}
-        return [_position(looked_up[axis], n) if axis in indices else next(rest) for axis, n in enumerate(x.shape)]
+        return [
+            checked_position(looked_up[axis], n) if axis in indices else next(rest) for axis, n in enumerate(x.shape)
+        ]
 
     return (*others[:start], *joint, *others[start:]), place
 
@@ -47,7 +49,9 @@ def assign(g: Builder, x: Tensor, indices: Mapping[int, Tensor], values: Tensor,
     shape, place = _selection(g, x, indices)
     spread, axes = expand(g, values, shape), make_axes(g.resolve(shape))
     i = indices_of(axes)
-    return Scatter("scatter", x, axes, place(i), spread[(0,) * (spread.rank - len(i)) + i], _on(reducer, x.dtype))
+    return Scatter(
+        "scatter", x, axes, place(i), spread[(0,) * (spread.rank - len(i)) + i], reducer_for(reducer, x.dtype)
+    )
 
 
 def assign_slice(g: Builder, x: Tensor, values: Tensor, axis: int, start: Index, step: Index = ONE) -> Tensor:

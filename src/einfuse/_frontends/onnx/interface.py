@@ -39,7 +39,7 @@ class Interface:
         graph = model.graph
         self.source: Path | onnx.ModelProto = model
         if isinstance(stored, Path):
-            self.source = stored if stored.suffix.lower() == ".onnx" else onnx.load(stored, "protobuf")
+            self.source = stored if stored.suffix.lower() == ".onnx" else _with_weights(stored)
         constants = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         inputs = [info for info in graph.input if info.name not in constants]
         self.inputs, self.outputs = list(map(_declared, inputs)), list(map(_declared, graph.output))
@@ -51,7 +51,7 @@ class Interface:
     def with_unrelated_sizes(self) -> onnx.ModelProto:
         """The model, without its claim that the inputs' extents of one name are equal."""
         model = onnx.ModelProto()
-        model.CopyFrom(onnx.load(self.source) if isinstance(self.source, Path) else self.source)
+        model.CopyFrom(_with_weights(self.source) if isinstance(self.source, Path) else self.source)
         for info in model.graph.input:
             for dimension in info.type.tensor_type.shape.dim:
                 dimension.ClearField("dim_param")
@@ -63,6 +63,13 @@ def inferred(declared: NodeArg, result: Port) -> NodeArg:
     names = declared.shape if len(declared.shape) == len(result.shape) else [None] * len(result.shape)
     shape = [name if extent.value is None else extent.value for name, extent in zip(names, result.shape, strict=True)]
     return NodeArg(declared.name, _type_name(onnx.helper.np_dtype_to_tensor_dtype(result.dtype.numpy)), shape)
+
+
+def _with_weights(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, "protobuf")
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise ProgramError(f"cannot read the external data of {path}: {error}") from None
 
 
 def _parsed(data: bytes) -> onnx.ModelProto:

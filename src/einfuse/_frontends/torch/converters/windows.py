@@ -72,7 +72,7 @@ def _average_pool(
     x, windows = _batched(c, x, rank + 2), _windows(rank, size, stride, padding, [1], ceil)
     if divisor is None:
         return pooling.average_pool(c.g, x, windows, with_padding)
-    return c.map(lambda total: build.apply("div", total, divisor), pooling._pool(c.g, x, windows, Reducer.SUM))
+    return c.map(lambda total: build.apply("div", total, divisor), pooling.pool(c.g, x, windows, Reducer.SUM))
 
 
 @converts("_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d")
