@@ -273,7 +273,7 @@ def test_without_a_linker_all_but_the_shared_library_is_written(tmp_path, monkey
     (folder := tmp_path / "out").mkdir()
     (folder / "libnet.so").write_text("of an earlier export")
     result = command(LAYERS, folder, "--name", "net", "--shape", "ids=1x9")
-    assert result.exit_code == 0 and "No shared library" in result.output
+    assert result.exit_code == 0 and "\nNo shared library" in result.output
     assert sorted(os.listdir(folder)) == ["example.c", "net.h", "net.o", "net.weights"]
     assert (folder / "net.o").read_bytes().startswith(b"\x7fELF")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from einfuse._cli.subject import Report, Subject
-from einfuse._cli.terminal import amount, plain, print_table
+from einfuse._cli.terminal import amount, plain_lines, print_table
 from einfuse._runtime.export.folder import export
 from einfuse._runtime.sizing import bind_sizes
 
@@ -18,4 +18,6 @@ def write(subject: Subject, folder: Path, name: str) -> Report:
 def show(report: Report) -> None:
     print_table(["file", ">size"], [[path, amount(size, "B")] for path, size in report["files"].items()])
     if lacking := report["missing_linkers"]:
-        print(plain(f"\nNo shared library was written: linking it needs {' or '.join(lacking)}, or set CC."))
+        print(
+            plain_lines(f"\nNo shared library was written: no linker was found ({', '.join(lacking)}). CC names one.")
+        )
