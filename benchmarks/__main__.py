@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import deployment, frozen_graph, fusion, load, matmul, models, scaling, startup, symbolic, torch_compile
+from benchmarks import deployment, frozen_graph, fusion, matmul, models, scaling, startup, symbolic, torch_compile
 from benchmarks.fusion_cases import CASES
 from benchmarks.report import Report, processor
 from einfuse._target.host import usable_cores
@@ -99,14 +99,6 @@ def export_command(
     (path,) = _paths(folder, ["minilm"])
     with Report(threads, json) as report:
         deployment.exported(report, path, length or deployment.LENGTHS, threads, turns)
-
-
-@app.command("load")
-def load_command(folder: Folder, name: str = "minilm", threads: Threads = CORES, json: Json = None) -> None:
-    """Run a model with too many threads and many callers, and watch memory over many runs and compiles."""
-    (path,) = _paths(folder, [name])
-    with Report(threads, json) as report:
-        load.run(report, path, threads)
 
 
 @app.command("matmul")
