@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +20,13 @@ from support import EFFORT, assert_close, assert_same, guarded, onnx_model, onnx
 from typer.testing import CliRunner
 
 import einfuse
-from einfuse._base.machine_code import assembly
+from einfuse._base.machine_code import assembly, object_code
 from einfuse._cli.main import app
 from einfuse._runtime.export.folder import export
+from einfuse._runtime.export.processor import support_check
 from einfuse._runtime.samples import pick_sizes
 from einfuse._runtime.sizing import bind_sizes
+from einfuse._target.cpu import NAMED
 from einfuse._tensor.interpreter import interpret
 
 STRICT = ["-std=c99", "-O1", "-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -245,6 +248,24 @@ def test_an_older_processor_gets_a_message_and_no_illegal_instruction(level, too
     assert done.returncode == 1 and "this processor lacks instructions" in done.stderr
     if enough:
         subprocess.run(["qemu-x86_64", "-cpu", enough, "./example"], cwd=folder, capture_output=True, check=True)
+
+
+@needs(ARM_COMPILER, "qemu-aarch64")
+def test_an_arm_core_without_dot_products_gets_a_message(tmp_path):
+    executable = einfuse.compile(LAYERS, {"ids": (1, 9)}, "cpu:neoverse-n1")._compiled()
+    plan = replace(executable.plan, target=replace(executable.plan.target, features=("neon", "dotprod")))
+    export(tmp_path, "model", plan, executable.weights, {})
+    build_example(tmp_path, ARM_COMPILER, "model.o", "-static")
+    old, new = (
+        subprocess.run(["qemu-aarch64", "-cpu", core, "./example"], cwd=tmp_path, capture_output=True, text=True)
+        for core in ("cortex-a72", "neoverse-n1")
+    )
+    assert (old.returncode, new.returncode) == (1, 0) and "this processor lacks instructions" in old.stderr
+
+
+def test_every_named_processor_can_be_checked_for():
+    for target in NAMED.values():
+        assert object_code(support_check(target), target.triple, target.cpu).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
