@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import deployment, frozen_graph, fusion, matmul, models, scaling, startup, symbolic, torch_compile
+from benchmarks import (
+    decoding,
+    deployment,
+    frozen_graph,
+    fusion,
+    matmul,
+    models,
+    quantized,
+    scaling,
+    serving,
+    startup,
+    symbolic,
+    torch_compile,
+)
 from benchmarks.fusion_cases import CASES
 from benchmarks.report import Report, processor
 from einfuse._target.host import usable_cores
@@ -144,6 +157,34 @@ def scaling_command(
     paths = _paths(folder, names)
     with Report(threads, json) as report:
         scaling.run(report, paths, nodes or scaling.NODES, threads)
+
+
+@app.command("quantized")
+def quantized_command(
+    folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None
+) -> None:
+    """Race int8 files, and compare each engine's outputs with those of the float32 file."""
+    paths = _paths(folder, names or list(quantized.NAMES))
+    with Report(threads, json) as report:
+        quantized.run(report, paths, threads, turns)
+
+
+@app.command("decoding")
+def decoding_command(
+    folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = 11, json: Json = None
+) -> None:
+    """Race greedy decoding with a key-value cache, against the peers and the memory's bandwidth."""
+    paths = _paths(folder, names or list(decoding.NAMES))
+    with Report(threads, json) as report:
+        decoding.run(report, paths, threads, turns)
+
+
+@app.command("serving")
+def serving_command(folder: Folder, threads: Threads = CORES, turns: Turns = 7, json: Json = None) -> None:
+    """Race minilm on batches of mixed lengths, and measure its latency under concurrent callers."""
+    (path,) = _paths(folder, ["minilm"])
+    with Report(threads, json) as report:
+        serving.run(report, path, threads, turns)
 
 
 @app.command("tensorflow")

@@ -12,6 +12,7 @@ import torch
 import transformers as tr
 from huggingface_hub import hf_hub_download
 
+from benchmarks import write_serving_models as serving
 from benchmarks.engines import Feeds
 
 Writer = Callable[[Path], Feeds]
@@ -50,6 +51,14 @@ def exported(load: Callable[[], torch.nn.Module], inputs: Callable[[], Inputs], 
             model, tuple(feeds.values()), path, input_names=list(feeds), external_data=False, verbose=False
         )
         return {name: value.numpy() for name, value in feeds.items()}
+
+    return write
+
+
+def derived(name: str, convert: Callable[[Path, Path], Feeds]) -> Writer:
+    def write(path: Path) -> Feeds:
+        write_all(path.parent, [name])
+        return convert(path.with_stem(name), path)
 
     return write
 
@@ -131,6 +140,9 @@ MODELS: dict[str, Writer] = {
         lambda: tr.WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
         lambda: {"input_features": torch.randn(1, 80, 3000)},
     ),
+    "resnet50_int8": derived("resnet50", serving.statically_quantized),
+    "distilgpt2_cache": serving.distilgpt2_with_cache,
+    "distilgpt2_cache_int4": derived("distilgpt2_cache", serving.with_int4_weights),
     "piper": piper,
     "detr": exported(detr, lambda: {"pixel_values": torch.randn(1, 3, 480, 640)}, outputs=2),
     # Other families, to check that what was tuned on the models above carries over.

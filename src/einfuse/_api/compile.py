@@ -15,8 +15,9 @@ import numpy as np
 
 from einfuse._api.module import Module
 from einfuse._api.sources import Scheduled, Shapes, Source, Values, open_source
+from einfuse._api.stateful import StatefulModule
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import InputError, NeedsValues
+from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
@@ -42,6 +43,8 @@ def compile(
     target: str = "cpu",
     threads: int | None = None,
     records: str | os.PathLike[str] | None = None,
+    *,
+    state: Mapping[str, str] | None = None,
 ) -> Module:
     """Compile einstein_v2 text, a path to an ONNX model or to such text, or an `onnx.ModelProto`.
 
@@ -49,16 +52,19 @@ def compile(
     `"cpu"` for this host, `"cpu:<LLVM cpu name>"`, `"cuda"`, `"cuda:<architecture>"` or `"opencl"`. `threads` defaults
     to the cores that the process may use.
     `records` is a file that `einfuse.tune` wrote; `Module.records` says how many kernels it served.
+    `state` names, for some inputs, the output that appends to each; fed back, that grows in place.
     Every refusal is an `einfuse.Error`.
     """
     settings = settings_for(target, threads, records=records)
     if not isinstance(source, Scheduled):
-        module = compile_module(source, shapes, settings)
+        module = (
+            _stateful_module(source, shapes, settings, state) if state else compile_module(source, shapes, settings)
+        )
         if records is not None and module._executable and (module.records.stale or not module.records.hits):
             warnings.warn(describe_use(module.records, records), stacklevel=2)
         return module
-    if shapes or records is not None:
-        raise InputError("a Schedule takes its shapes when it is made, and uses no records")
+    if shapes or state or records is not None:
+        raise InputError("a Schedule takes its shapes when it is made, and uses no records or state")
     with compiling():
         executable = runnable(*source._build(settings))
     return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
@@ -89,6 +95,24 @@ def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, s
     except NeedsValues as need:
         return _specialising_module(opened, settings, need)
     return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
+
+
+def _stateful_module(
+    source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings, state: Mapping[str, str]
+) -> Module:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
+        raise InputError(f"state must map names of inputs to names of outputs, not {state!r}")
+    if isinstance(settings.target, Gpu):
+        raise UnsupportedError("state grows in place only on a CPU")
+    opened, pairs = _watched(source), dict(state)
+
+    def load(shapes: Shapes, values: Values) -> Program:
+        from einfuse._rewrite.state import grow_in_place
+
+        return grow_in_place(opened.load(shapes, values), pairs)
+
+    growing = replace(opened, load=load, digest=opened.digest and f"{opened.digest} {pairs}")
+    return StatefulModule(_executable(growing, checked_shapes(shapes), {}, settings), pairs)
 
 
 def _watched(source: object) -> Source:

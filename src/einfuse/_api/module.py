@@ -65,7 +65,7 @@ class Module:
             raise InputError(f"missing input {missing}; the feeds are {list(feeds)}") from None
         arrays = self._arrays(values)
         executable = self._choose(arrays)
-        return dict(zip(executable.result_names, executable.run(arrays), strict=True))
+        return dict(zip(executable.result_names, self._results(executable, arrays), strict=True))
 
     def __call__(self, *values: Any) -> Any:
         """The outputs for inputs in the model's order: an array if there is one, else a tuple."""
@@ -73,7 +73,7 @@ class Module:
             names = ", ".join(feed.name for feed in self._feeds)
             raise InputError(f"the module takes {len(self._feeds)} inputs ({names}), but got {len(values)}")
         arrays = self._arrays(values)
-        results = self._choose(arrays).run(arrays)
+        results = self._results(self._choose(arrays), arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -111,6 +111,9 @@ class Module:
         if self._executable is None:
             raise InputError("the values of this model's inputs decide its shapes, so it is compiled at each new value")
         return self._executable
+
+    def _results(self, executable: Runnable, arrays: list[Array]) -> list[Array]:
+        return executable.run(arrays)
 
     def _arrays(self, values: Sequence[Any]) -> list[Array]:
         return [

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from math import prod
 
 from einfuse._autoschedule.script import extents_of, is_constant
+from einfuse._expr.scalar import Op
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Stage
-from einfuse._tensor.patterns import reduced_reads
+from einfuse._tensor.patterns import instructions, reduced_reads
 
 _ISSUE_WIDTH = 4
 MOST_ROWS = 12
+_LONGEST_PLAIN_PRODUCT = 4
 _CYCLES_TO_FINISH_A_VECTOR = 3
 _CYCLES_TO_START_A_TILE = 30
 
@@ -53,9 +55,23 @@ class RegisterTile:
     cycles: float
 
 
+def passing_registers(stage: Stage) -> int:
+    """Those that a product needs on the way to its total, or weights on the way to being floats."""
+    adds_apart = isinstance(stage.body, Op) and stage.body.name == "dot_int16"
+    widens = stage.dtype.is_float and instructions(stage.body) > _LONGEST_PLAIN_PRODUCT
+    return adds_apart + 3 * widens
+
+
 @functools.cache
 def best_tile(
-    target: Target, lanes: int, rows: int, columns: int, depth: int, most_rows: int = MOST_ROWS, exact: bool = False
+    target: Target,
+    lanes: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    most_rows: int = MOST_ROWS,
+    exact: bool = False,
+    passing: int = 0,
 ) -> RegisterTile:
     """The fastest tile for `rows` x `columns` sums of `depth` terms.
 
@@ -66,7 +82,7 @@ def best_tile(
         if exact and vectors > 1 and columns % (vectors * lanes):
             continue
         # One operand stays in registers and the other passes through one. With less slack than this, LLVM spills.
-        totals = min(target.registers - 1 - vectors, target.registers * 3 // 4)
+        totals = min(target.registers - 1 - vectors - passing, target.registers * 3 // 4)
         most = min(totals // vectors, most_rows, rows)
         for height in range(1, most + 1):
             cycles = sum(

@@ -15,6 +15,7 @@ from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instruct
 
 _LONGEST_UNROLLED_EPILOGUE = 160  # instructions; a longer one loops over the tile's rows
 _PRODUCTS_AN_ITERATION = 64
+_FIELDS_IN_A_BYTE = (2, 4)  # unrolling these makes their shifts constants
 
 
 def open_tiles(loops: Loops, tile: Tile, kind: Kind = Kind.SERIAL) -> None:
@@ -96,7 +97,7 @@ def unrolled_steps(stage: Stage, tile: Tile, products: int) -> int:
     """How many steps of the innermost reduction axis one iteration takes, to make the loop's own cost small."""
     depth = stage.reduce_axes[-1].extent.value
     if instructions(stage.body) > 4:
-        return 1
+        return depth if depth in _FIELDS_IN_A_BYTE else 1
     # The steps of a window share loads, and keeping those in registers would spill the totals.
     shares = tile.row is not None and any(_overlaps(stage, read, tile.row, tile.rows) for read in stage.reads)
     if depth is not None and is_window(stage):

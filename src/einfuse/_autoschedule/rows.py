@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from einfuse._autoschedule.contraction import Contraction, best_tile
+from einfuse._autoschedule.contraction import Contraction, best_tile, passing_registers
 from einfuse._autoschedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._autoschedule.panels import pack_panels, prefetch_panels, turn_of
 from einfuse._autoschedule.script import Loops, Script, depth_of, extents_of, parts
@@ -154,7 +154,15 @@ class _BlockModel:
         if contraction := self.contractions.get(stage.name):
             rows = extents[contraction.rows[-1]] if contraction.rows else 1
             in_blocks = extents[-1] < extents_of(stage)[stage.rank - 1]
-            tile = best_tile(target, self.script.lanes(stage), rows, extents[-1], depth, exact=in_blocks)
+            tile = best_tile(
+                target,
+                self.script.lanes(stage),
+                rows,
+                extents[-1],
+                depth,
+                exact=in_blocks,
+                passing=passing_registers(stage),
+            )
             panels = prod(extents[axis] for axis in contraction.batch) * extents[-1] * depth * stage.dtype.bytes
             reload = panels / (target.l2_rate if panels < target.l2_bytes // 4 else target.memory_rate) / 2
             return prod(extents[:-1]) // rows * tile.cycles + reload * (panels > target.l1_bytes // 2)

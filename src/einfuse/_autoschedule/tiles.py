@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from einfuse._autoschedule.contraction import MOST_ROWS, Contraction, best_tile
+from einfuse._autoschedule.contraction import MOST_ROWS, Contraction, best_tile, passing_registers
 from einfuse._autoschedule.script import (
     Script,
     address_of,
@@ -63,7 +63,16 @@ def contraction_tile(script: Script, stage: Stage, contraction: Contraction, ext
     rows = 1 if row is None else extents[row]
     columns = extents[stage.rank - 1]
     in_blocks = columns < extents_of(stage)[stage.rank - 1]
-    best = best_tile(script.target, script.lanes(stage), rows, columns, depth_of(stage), most_rows, in_blocks)
+    best = best_tile(
+        script.target,
+        script.lanes(stage),
+        rows,
+        columns,
+        depth_of(stage),
+        most_rows,
+        in_blocks,
+        passing=passing_registers(stage),
+    )
     return Tile(stage.rank - 1, best.width, row, best.rows)
 
 

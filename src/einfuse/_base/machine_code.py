@@ -31,16 +31,19 @@ def _prepared(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 @contextlib.contextmanager
-def _constants_near_their_uses(triple: str) -> Iterator[None]:
+def _totals_kept_in_registers(triple: str) -> Iterator[None]:
     """LLVM would hoist an epilogue's constants over the loop of a register tile, and spill totals to make room.
 
-    On x86 a constant is a cheap operand in memory. The option is the process's, so it is put back for other users.
+    On x86 a constant is a cheap operand in memory. Regrouping a tile's integer sums would spill them too. The options
+    are the process's, so they are put back for other users.
     """
     llvm.set_option("", f"-disable-machine-licm={triple.startswith('x86'):d}")
+    llvm.set_option("", "-x86-machine-combiner=0")
     try:
         yield
     finally:
         llvm.set_option("", "-disable-machine-licm=0")
+        llvm.set_option("", "-x86-machine-combiner=1")
 
 
 def joined(sources: Sequence[str], public: Container[str]) -> str:
@@ -57,11 +60,11 @@ def joined(sources: Sequence[str], public: Container[str]) -> str:
 
 def object_code(source: str, triple: str, cpu: str) -> bytes:
     machine = _machine(triple, cpu)
-    with _constants_near_their_uses(triple):
+    with _totals_kept_in_registers(triple):
         return bytes(machine.emit_object(_prepared(source, machine)))
 
 
 def assembly(source: str, triple: str, cpu: str) -> str:
     machine = _machine(triple, cpu)
-    with _constants_near_their_uses(triple):
+    with _totals_kept_in_registers(triple):
         return str(machine.emit_assembly(_prepared(source, machine)))

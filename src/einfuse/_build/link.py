@@ -11,7 +11,7 @@ from einfuse._expr.index import Index, Size
 from einfuse._fuse.extract import Instance
 from einfuse._runtime.plan import Call, Plan, Port, Temporary, sizes_of
 from einfuse._target.gpu import AnyTarget
-from einfuse._tensor.ir import Constant, Program, Tensor
+from einfuse._tensor.ir import Constant, Program, Reserve, Scatter, Tensor
 from einfuse._tensor.kernel import Kernel
 
 
@@ -47,6 +47,7 @@ def link_program(
 ) -> tuple[Plan, Array]:
     ports: list[Tensor] = [*program.inputs, *(output.tensor for output in program.outputs)]
     memories = {tensor: _Memory(_PORT, slot) for slot, tensor in enumerate(ports)}
+    memories |= {x: memories[x.base] for x in ports if isinstance(x, Scatter) and isinstance(x.base, Reserve)}
     weights, pending = Weights(), list[_Pending]()
     for instance in instances:
         for param, tensor in zip(instance.kernel.params, instance.tensors, strict=True):

@@ -11,7 +11,9 @@ from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
 from einfuse._rewrite.align import align_reductions
+from einfuse._rewrite.compressed import keep_weights_narrow
 from einfuse._rewrite.inline import inline_elementwise
+from einfuse._rewrite.integers import use_dot_products
 from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
@@ -26,9 +28,12 @@ _GPU_RUN = 8  # elements in the shortest run that a GPU reads efficiently
 
 
 def rewrite(program: Program, settings: Settings) -> Program:
+    target = settings.target
+    if not isinstance(target, Gpu) and target.dot:
+        program = use_dot_products(program, target.dot)
+    program = keep_weights_narrow(program)
     program = compose_views(program)  # leaves every stage in normal form, which the others rely on
     program = inline_elementwise(program)
-    target = settings.target
     program = separate_operands(program, keep_halves=isinstance(target, Gpu))
     if (
         not isinstance(target, Gpu)

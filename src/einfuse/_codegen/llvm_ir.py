@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from einfuse._base.dtypes import DType
-from einfuse._codegen import halves
+from einfuse._codegen import dots, halves
 from einfuse._codegen.memory import Access, Memory, offset_pointer
 from einfuse._codegen.operators import emit_operator
 from einfuse._codegen.text import Text, Value, constant, constant_vector, element_type, type_name
@@ -28,6 +28,7 @@ def emit(function: ir.Function, name: str, target: Target) -> str:
     emitter = _Emitter(function, target)
     emitter.statements(function.body)
     text, bits = emitter.text, 32 * target.lanes
+    extension = f'"target-features"="+{target.dot_feature}" ' if target.dot_feature else ""
     lines = [
         *sorted(text.declarations),
         f"define i32 @{name}(ptr %table, ptr %slots, i64 %first, i64 %end, ptr %scratch) #0 {{",
@@ -38,7 +39,7 @@ def emit(function: ir.Function, name: str, target: Target) -> str:
         "failed:",
         "ret i32 1",
         "}",
-        f'attributes #0 = {{ nounwind "tune-cpu"="{target.tune}" '
+        f'attributes #0 = {{ nounwind "tune-cpu"="{target.tune}" {extension}'
         f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}',
     ]
     return "\n".join(lines) + "\n"
@@ -59,7 +60,7 @@ def _written(body: Sequence[ir.Statement]) -> set[Source]:
 def _operands(node: Expr) -> Sequence[Expr]:
     if isinstance(node, ir.Rarely):
         return node.args[::2]
-    if isinstance(node, Op) and (product := _fusable_product(node)):
+    if isinstance(node, Op) and (product := _fusable_product(node) or _fusable_dot(node)):
         return (*product.args, node.args[node.args[0] is product])
     return node.args
 
@@ -73,6 +74,11 @@ def _fusable_product(node: Op) -> Op | None:
     return None
 
 
+def _fusable_dot(node: Op) -> Op | None:
+    found = (arg for arg in reversed(node.args) if isinstance(arg, Op) and arg.name in dots.DOTS)
+    return next(found, None) if node.name == "add" else None
+
+
 def _by_way_of_int32(value: Expr) -> Expr:
     """A float32 as an int64, where only the conversion to 32 bits is a vector instruction."""
     wide = Op("cast", (Op("cast", (value,), DType.FLOAT64),), DType.INT64)
@@ -81,7 +87,7 @@ def _by_way_of_int32(value: Expr) -> Expr:
 
 class _Emitter:
     def __init__(self, function: ir.Function, target: Target) -> None:
-        self.text = Text()
+        self.text, self.target = Text(), target
         self.memory = Memory(self.text, target.has_cheap_masks)
         self.converts_halves = not target.is_x86 or "f16c" in target.features
         self.lacks_wide_casts = target.is_x86 and "avx512dq" not in target.features
@@ -172,6 +178,12 @@ class _Emitter:
                 return halves.cast(text, args[0], node.args[0].dtype, node.dtype)
             case Op(name="cast", dtype=DType.INT64) if self.lacks_wide_casts and args[0].type.endswith("x float>"):
                 return self.expr(_by_way_of_int32(node.args[0]))
+            case Op(name="unpack_int8"):
+                return dots.unpack(text, args[0])
+            case Op() if dot := node if node.name in dots.DOTS else _fusable_dot(node):
+                return dots.dot(text, self.target, dot.name, *args)
+            case ir.Word():
+                return self.memory.load(Access(self._pointer(node.buffer, node.indices[0]), "i32", 1))
             case Op():
                 return text.intrinsic("fmuladd", *args) if _fusable_product(node) else emit_operator(text, node, args)
             case ir.Load():

@@ -92,7 +92,43 @@ def cast(value: Expr, dtype: DType) -> Expr:
             lossless = not both_kinds and np.can_cast(inner.dtype.numpy, value.dtype.numpy)
         if lossless:
             return cast(inner, dtype)
+    if value.dtype.is_integer and value.dtype.bits < min(dtype.bits, 32) and (wide := _requantized(value)):
+        return cast(wide, dtype)
     return Op("cast", (value,), dtype)
+
+
+def _whole_range(value: Expr, depth: int = 6) -> tuple[float, float] | None:
+    """The bounds of a float that is sure to be a whole number, unless it is NaN."""
+    if isinstance(value, Const):
+        return (value.value, value.value) if float(value.value).is_integer() else None
+    if not isinstance(value, Op) or not depth:
+        return None
+    if value.name == "round" or (value.name == "cast" and value.args[0].dtype.is_integer):
+        return -math.inf, math.inf
+    if value.name in ("add", "min", "max") and (a := _whole_range(value.args[0], depth - 1)):
+        if (b := _whole_range(value.args[1], depth - 1)) and value.name != "add":
+            low, high = map(min if value.name == "min" else max, a, b)
+            return low, high
+        return b and (-math.inf, math.inf)
+    return None
+
+
+def _requantized(value: Expr) -> Expr | None:
+    """A narrow integer that was just made from a float, less any constant, in int32: that needs no packing."""
+    match value:
+        case Op(name="sub", args=(first, Const(value=shift))):
+            pass
+        case _:
+            first, shift = value, 0
+    if not (isinstance(first, Op) and first.name == "cast"):
+        return None
+    (source,) = first.args
+    if source.dtype is DType.INT32 and isinstance(source, Op) and source.name == "cast":
+        (source,) = source.args
+    bounds = _whole_range(source) if source.dtype is DType.FLOAT32 else None
+    if bounds and all(value.dtype.lowest <= x <= value.dtype.highest for end in bounds for x in (end, end - shift)):
+        return apply("sub", cast(source, DType.INT32), shift)
+    return None
 
 
 def widened(term: Expr) -> Expr:
@@ -105,6 +141,11 @@ def widened(term: Expr) -> Expr:
 def bitcast(value: Expr, dtype: DType) -> Expr:
     """The same bits as another type of the same width."""
     return Const(value.bits, dtype) if isinstance(value, Const) else Op("bitcast", (value,), dtype)
+
+
+def word(*parts: Expr) -> Expr:
+    """Two 16-bit or four 8-bit integers as an int32, the first in the lowest bits."""
+    return Op("word", parts, DType.INT32)
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
@@ -229,6 +270,8 @@ def _simplify_integer(name: str, args: tuple[Expr, ...]) -> Expr | None:
 
 def _simplify_float(name: str, args: tuple[Expr, ...]) -> Expr | None:
     a, b = args[0], args[-1]
+    if name == "round" and _whole_range(a):
+        return a
     if name == "mul" and isinstance(a, Const) and a.value == 1:
         return b
     if name in ("erf", "tanh") and isinstance(a, Op) and a.name == "div" and isinstance(a.args[1], Const):
@@ -272,6 +315,8 @@ def rebuild(node: Op, args: list[Expr]) -> Expr:
             return bitcast(args[0], node.dtype)
         case "select":
             return select(*args)
+        case "word":
+            return word(*args)
     return apply(node.name, *args)
 
 

@@ -13,7 +13,9 @@ ReadRule = Callable[[Source, tuple[Index, ...]], Expr]
 def _eager_children(node: Expr) -> Sequence[Expr]:
     """The sides of a choice wait for its condition, which may rule one out."""
     is_choice = isinstance(node, When) or (isinstance(node, Op) and node.name == "select")
-    return node.args[:1] if is_choice and not node.args[0].sources else node.args[: 1 if isinstance(node, When) else 3]
+    return (
+        node.args[:1] if is_choice and not node.args[0].sources else node.args[: 1 if isinstance(node, When) else None]
+    )
 
 
 class Mapper:

@@ -4,6 +4,9 @@ Integers wrap. Integer `div` truncates, `rem` takes the dividend's sign and `mod
 a divisor of 0. A shift by the type's width or more shifts every bit out. `max` and `min` pass NaN on, while `max_any`
 may return either operand if one is NaN. `round` takes ties to even. `and`, `or`, `xor` and `not` are bitwise, hence
 logical on bool. A cast from float to integer truncates, and gives an unspecified integer when out of range.
+
+The `dot` operators take int32 words of narrow integers, the first in the lowest bits, and add up their products. In
+`dot_uint8` only the first operand's are unsigned. `unpack_int8` turns the two lowest bytes into a word of int16.
 """
 
 import math
@@ -39,6 +42,21 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     return np.asarray(a.astype(np.float64) * b + c, a.dtype)
 
 
+def _fields(word: Array, bits: int, is_signed: bool = True) -> list[Array]:
+    raised = [word << (32 - bits - first) for first in range(0, 32, bits)]
+    return [x >> (32 - bits) & (-1 if is_signed else (1 << bits) - 1) for x in raised]
+
+
+def _dot(bits: int, is_signed: bool) -> Callable[[Array, Array], Any]:
+    return lambda a, b: sum(map(np.multiply, _fields(a, bits, is_signed), _fields(b, bits)))
+
+
+def joined(*parts: Array) -> Array:
+    """Two or four narrow integers as one word."""
+    bits = 32 // len(parts)
+    return np.asarray(sum((x.astype(np.int32) & (1 << bits) - 1) << bits * at for at, x in enumerate(parts)), np.int32)
+
+
 _NUMBERS, _ALL, _BITS = "iuf", "biuf", "biu"
 _LIBM = {
     "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "sinh": np.sinh, "cosh": np.cosh,
@@ -68,6 +86,10 @@ OPERATORS: dict[str, Operator] = {
     "not": Operator(1, _BITS, 1, np.invert),
     "shl": Operator(2, "iu", 1, np.left_shift),
     "shr": Operator(2, "iu", 1, np.right_shift),
+    "dot_int16": Operator(2, "i", 1, _dot(16, True)),
+    "dot_int8": Operator(2, "i", 1, _dot(8, True)),
+    "dot_uint8": Operator(2, "i", 1, _dot(8, False)),
+    "unpack_int8": Operator(1, "i", 0, lambda word: joined(*_fields(word, 8)[:2])),
     "floor": Operator(1, "f", 1, np.floor),
     "ceil": Operator(1, "f", 1, np.ceil),
     "round": Operator(1, "f", 1, np.rint),

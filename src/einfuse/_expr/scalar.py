@@ -155,7 +155,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=",
 
 
 class Op(Expr):
-    """`Op(name, args, dtype)`: one of `OPERATORS`, or `cast`, `bitcast` or `select`. All its operands are evaluated."""
+    """`Op(name, args, dtype)`: one of `OPERATORS`, `cast`, `bitcast`, `select` or `word`. It evaluates all `args`."""
 
     __slots__ = ("name",)
     name: str

@@ -8,7 +8,7 @@ from einfuse._expr.scalar import Expr, Read, Source
 from einfuse._fuse.groups import Group, Partition
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.merge_axes import merge_axes
-from einfuse._tensor.ir import Constant, Input, Scatter, Stage, Tensor, flatten, indices_of, make_axes
+from einfuse._tensor.ir import Constant, Input, Reserve, Scatter, Stage, Tensor, flatten, indices_of, make_axes
 from einfuse._tensor.kernel import Kernel, Param, Store, handle
 
 
@@ -73,9 +73,11 @@ class _Cutter:
         return Kernel(tuple(self.params.values()), tuple(stages), stores, names, group.shared)
 
     def scatter(self, scatter: Scatter) -> Kernel:
-        """A copy of the base, and then a stage that stores at computed addresses."""
+        """A copy of the base unless it is written in place, and then a stage that stores at computed addresses."""
         strides, axes = self.layouts[scatter].strides, make_axes(scatter.shape)
-        copy = Stage("s0", axes, self._read(scatter.base, indices_of(axes)))
+        copies = (
+            [] if isinstance(scatter.base, Reserve) else [Stage("s0", axes, self._read(scatter.base, indices_of(axes)))]
+        )
         own = make_axes(axis.extent for axis in scatter.axes)
         mapper, param = self._mapper(list(scatter.axes), own), self._param(scatter)
         position = [mapper.index(index) for index in scatter.position]
@@ -83,8 +85,9 @@ class _Cutter:
         if scatter.reducer is not None:
             value = scatter.reducer.combine(Read(param, (address,)), value)
         serial = tuple(axis for axis in own if axis.index not in position)
-        stores = {"s0": Store(param, flatten(indices_of(axes), strides)), "s1": Store(param, address, serial)}
-        return Kernel(tuple(self.params.values()), (copy, Stage("s1", own, value)), stores)
+        stores = {copy.name: Store(param, flatten(indices_of(axes), strides)) for copy in copies}
+        stores["s1"] = Store(param, address, serial)
+        return Kernel(tuple(self.params.values()), (*copies, Stage("s1", own, value)), stores)
 
     def _mapper(self, old: list[Axis], new: tuple[Axis, ...]) -> Mapper:
         return Mapper(dict(zip(old, indices_of(new), strict=True)), self._read)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod
-from einfuse._expr.scalar import Read
+from einfuse._expr.scalar import Op, Read, postorder
 from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, indices_of, tensor_of
 from einfuse._tensor.patterns import column_axes, consumers_of, estimate, reduced_reads
 
@@ -46,6 +46,8 @@ class Layouts:
             if not isinstance(stage, Stage):
                 continue
             order = self._order(stage)
+            if stage not in self.columns:
+                order = tuple(sorted(order, key=_axes_in_words(stage, consumers[stage]).__contains__))
             if stage in results and stage in self.columns and order[-1] != stage.rank - 1:
                 copies[stage] = Stage(stage.name, stage.axes, stage[indices_of(stage.axes)], origins=stage.origins)
             if stage not in results or stage in copies:
@@ -119,6 +121,14 @@ class Layouts:
             packing = 0.0 if constant else 0.3 + (0 if all(self.stride(r, axis) == 1 for r in reads) else 16 / rows)
             costs[axis] = waste + packing + (0 if axis is stage.axes[-1] else 0.25) - place / 1000
         return min(costs, key=costs.__getitem__, default=None)
+
+
+def _axes_in_words(stage: Stage, consumers: list[Tensor]) -> set[int]:
+    """Those along which neighbours are read as one word, and so should be neighbours in memory."""
+    bodies = [x.body for x in consumers if isinstance(x, Stage) and x.reducer and stage.dtype.bytes < 4]
+    words = [node.args for node in postorder(bodies) if isinstance(node, Op) and node.name == "word"]
+    pairs = [zip(a.indices, b.indices, strict=False) for a, b, *_ in words if a.sources == {stage}]
+    return {axis for pair in pairs for axis, (first, second) in enumerate(pair) if first is not second}
 
 
 def _padding(stage: Stage, order: tuple[int, ...], consumers: list[Tensor]) -> int:

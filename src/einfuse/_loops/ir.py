@@ -78,6 +78,21 @@ class Load(Expr):
         return f"{self.buffer.name}[{self.indices[0]}{'' if self.args[0] is TRUE else ' if ' + args[0]}]"
 
 
+class Word(Expr):
+    """`Word(buffer, address)`: the four bytes that start at an element, as one int32."""
+
+    __slots__ = ("buffer",)
+    buffer: Buffer
+
+    def _define(self, *fields: Any) -> str:
+        self.buffer, address = fields
+        self.dtype, self.sources, self.indices = DType.INT32, frozenset([self.buffer]), (address,)
+        return f"word {self.buffer.name}"
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"word({self.buffer.name}[{self.indices[0]}:])"
+
+
 class Shuffle(Expr):
     """`Shuffle(a, b, picks, lane)`: the elements at `picks` of `a` followed by `b`. A single pick gives a scalar."""
 

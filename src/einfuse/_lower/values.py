@@ -6,6 +6,7 @@ transcendental functions become polynomials.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from einfuse._expr.build import TRUE, apply, cast
 from einfuse._expr.index import ONE, ZERO, Axis, Index, Var, is_within, recombine
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Lookup, Op, Read
-from einfuse._loops.ir import Buffer, Checked, Lane, Load
+from einfuse._loops.ir import Buffer, Checked, Lane, Load, Word
 from einfuse._lower import maths, vectors
 from einfuse._lower.storage import Storage
 
@@ -109,6 +110,8 @@ class Values(Mapper):
     def op(self, node: Op, args: list[Expr]) -> Expr:
         if node.name == "cast" and (node.dtype.is_half or args[0].dtype.is_half):
             return cast(_to_single(args[0]), node.dtype)
+        if node.name == "word":
+            return _word(args)
         if node.name in ("cast", "bitcast", "select"):
             return build.rebuild(node, args)
         if args[0].dtype.is_half:
@@ -120,6 +123,17 @@ class Values(Mapper):
         if isinstance(result, Op) and result.name == name and name in maths.INLINE and result.dtype is DType.FLOAT32:
             return maths.INLINE[name](*result.args)
         return result
+
+
+def _word(parts: list[Expr]) -> Expr:
+    """One load, if they are neighbours in memory."""
+    if isinstance(first := parts[0], Load):
+        run = [Load(first.buffer, first.indices[0] + place, TRUE, None, False) for place in range(len(parts))]
+        if parts == run:
+            return Word(first.buffer, first.indices[0])
+    bits = 32 // len(parts)
+    fields = [apply("and", cast(part, DType.INT32), (1 << bits) - 1) for part in parts]
+    return functools.reduce(functools.partial(apply, "or"), (apply("shl", x, bits * at) for at, x in enumerate(fields)))
 
 
 def _always_fails(value: Expr, mask: Expr) -> Index:

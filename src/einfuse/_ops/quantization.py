@@ -1,15 +1,17 @@
 """Linear quantisation: `real = (integer - zero) * scale`. Scales and zeros broadcast against the data."""
 
-from einfuse._base.dtypes import DType
+import numpy as np
+
+from einfuse._base.dtypes import Array, DType
 from einfuse._expr import build
-from einfuse._expr.index import ONE, ceil_div
+from einfuse._expr.index import ONE, Index, as_index, ceil_div
 from einfuse._expr.scalar import Expr
 from einfuse._ops import reductions
 from einfuse._ops.broadcast import cast, elementwise, elementwise_onto
 from einfuse._ops.builder import Builder, axis_of, check_rank, replaced
 from einfuse._ops.scalars import add, div, mul, saturate, sub
 from einfuse._ops.views import reshape, unsqueeze
-from einfuse._tensor.ir import Reducer, Tensor
+from einfuse._tensor.ir import Constant, Reducer, Shape, Tensor
 
 
 def spread(g: Builder, parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -27,14 +29,54 @@ def spread(g: Builder, parameter: Tensor, x: Tensor, axis: int, block: int = 0) 
 
 
 def centered(g: Builder, x: Tensor, zero: Tensor | None) -> Tensor:
-    """`x - zero` in int32."""
-    wide = cast(g, x, DType.INT32)
-    return wide if zero is None else elementwise_onto(g, "center", sub, wide, cast(g, zero, DType.INT32))
+    """`x - zero` in int32. That of bytes is found in int16, which is what some dot products then read."""
+    wide = cast(g, x, DType.INT16 if x.dtype.bits == 8 else DType.INT32)
+    if zero is not None:
+        wide = elementwise_onto(g, "center", sub, wide, cast(g, zero, wide.dtype))
+    return cast(g, wide, DType.INT32)
 
 
 def dequantize(g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     steps, scale = cast(g, centered(g, x, zero), dtype.accumulator), cast(g, scale, dtype.accumulator)
     return cast(g, elementwise_onto(g, "dequantize", mul, steps, scale), dtype)
+
+
+def unpacked(g: Builder, packed: Tensor, bits: int, length: Index, axis: int = -1) -> Tensor:
+    """The unsigned fields of bytes along an axis, lowest first, in int32."""
+    axis, count = axis_of(axis, packed.rank), 8 // bits
+    g.require(packed.shape[axis] * count - length, "{} bytes do not hold {} values", packed.shape[axis], length)
+
+    def field(i: Shape) -> Expr:
+        byte = build.cast(packed[replaced(i, axis, i[axis] // count)], DType.INT32)
+        shift = build.cast(build.index_value(i[axis] % count * bits), DType.INT32)
+        return byte if bits == 8 else build.apply("and", build.apply("shr", byte, shift), (1 << bits) - 1)
+
+    return g.compute("unpack", replaced(packed.shape, axis, length), field)
+
+
+def from_nibbles(g: Builder, name: str, values: Array, axis: int) -> Tensor:
+    """A constant of int8 or uint8 whose values fit in 4 bits, kept as pairs along an axis."""
+    if not -values.ndim <= axis < values.ndim or values.shape[axis] % 2:
+        return Constant(name, values)
+    dtype = DType.of(values.dtype)
+    raised = np.moveaxis(values + 8 * dtype.is_signed, axis, 0).astype(np.uint8)
+    pairs = Constant(name, np.moveaxis(raised[::2] | raised[1::2] << 4, 0, axis))
+    fields = unpacked(g, pairs, 4, as_index(values.shape[axis]), axis)
+    return elementwise(g, name, lambda field: build.cast(sub(field, 8 * dtype.is_signed), dtype), fields)
+
+
+def dequantize_blocks(g: Builder, steps: Tensor, scales: Tensor, zeros: Tensor | float, block: int) -> Tensor:
+    """A matrix in float32, with a scale and a zero for each block of a row. Each element is one multiply-add."""
+    scales = cast(g, scales, DType.FLOAT32)
+    if isinstance(zeros, Tensor):
+        offsets = elementwise(g, "offset", lambda s, z: mul(s, sub(0, build.cast(z, s.dtype))), scales, zeros)
+
+    def element(i: Shape) -> Expr:
+        at = i[0], i[1] // block
+        offset = offsets[at] if isinstance(zeros, Tensor) else mul(scales[at], -zeros)
+        return add(offset, mul(build.cast(steps[i], DType.FLOAT32), scales[at]))
+
+    return g.compute("dequantize", steps.shape, element)
 
 
 def round_to(g: Builder, steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:

@@ -7,6 +7,7 @@ from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, Index, Var
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, postorder, reads_in
+from einfuse._rewrite.compressed import is_compressed
 from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._tensor.ir import Program, Stage
 from einfuse._tensor.patterns import axes_in, column_axes, consumers_of, has_conditions, instructions, sliding_axes
@@ -24,6 +25,9 @@ def separate_operands(program: Program, keep_halves: bool = False) -> Program:
         is_product = isinstance(stage.body, Op) and stage.body.name == "mul"
         operands = []
         for operand in stage.body.args if is_product else [stage.body]:
+            if is_product and operand.args and is_compressed(operand, stage):
+                operands.append(operand)
+                continue
             widens = (
                 keep_halves and isinstance(operand, Op) and operand.name == "cast" and operand.args[0].dtype.is_half
             )

@@ -20,6 +20,9 @@ def host_target() -> Target:
     family = next((family for family in (cpu.AVX512, cpu.AVX2, cpu.SSE4, cpu.NEON) if not lacking(family)), None)
     if family is None:
         raise UnsupportedError(f"this processor ({triple}, {core}) is neither x86-64 with SSE4.2 nor AArch64")
+    feature = {cpu.AVX512: "avx512vnni", cpu.AVX2: "avxvnni", cpu.NEON: "dotprod"}.get(family)
+    if feature and not lacking(family.with_dot(feature)):
+        family = family.with_dot(feature)
     known = cpu.NAMED.get(core, family)
     l1, l2 = _data_cache_bytes(1) or known.l1_bytes, _data_cache_bytes(2) or known.l2_bytes
     return replace(family, triple=triple, tune=core, l1_bytes=l1, l2_bytes=l2)
@@ -31,9 +34,7 @@ def lacking(target: AnyTarget) -> list[str]:
         return ["a GPU"]
     if target.is_x86 != llvm.get_process_triple().startswith("x86_64"):
         return [target.triple.partition("-")[0]]
-    if not target.is_x86:
-        return []  # every AArch64 core has NEON
-    present = llvm.get_host_cpu_features()
+    present = {"neon": True} | llvm.get_host_cpu_features()  # every AArch64 core has NEON
     return [feature for feature in target.features if not present.get(feature)]
 
 

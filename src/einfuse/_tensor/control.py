@@ -114,11 +114,15 @@ class Rebuilder:
     def read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
         return self.new[source][indices]
 
+    def finished(self, old: Tensor, copy: Tensor) -> Tensor:
+        """What stands for `old` from now on."""
+        return copy
+
     def program(self, old: Program) -> Program:
         roots = [*(measure.tensor for measure in old.measures), *(output.tensor for output in old.outputs)]
         for tensor in ancestors(roots, self.new.__contains__):
             if tensor not in self.new:
-                self.new[tensor] = self._rebuilt(tensor)
+                self.new[tensor] = self.finished(tensor, self._rebuilt(tensor))
         outputs = [replace(x, shape=tuple(map(self.extent, x.shape)), tensor=self.new[x.tensor]) for x in old.outputs]
         measures = [replace(measure, tensor=self.new[measure.tensor]) for measure in old.measures]
         return replace(old, outputs=tuple(outputs), measures=tuple(measures))

@@ -16,7 +16,7 @@ import numpy as np
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import CompilerError, InputError
 from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, Size, Var
-from einfuse._expr.operators import OPERATORS
+from einfuse._expr.operators import OPERATORS, joined
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Read, When, postorder
 from einfuse._tensor.control import Branch, Key, Loop, Outcome
 from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, ancestors, tensor_of
@@ -158,7 +158,7 @@ class _Grid:
         return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
 
     def expr(self, root: Expr) -> Array:
-        for node in postorder([root], lambda node: node.args[: 1 if isinstance(node, When) else 3], self._done):
+        for node in postorder([root], lambda node: node.args[: 1 if isinstance(node, When) else None], self._done):
             self._done[node] = np.asarray(self._node(node), node.dtype.numpy)
         return self._done[root]
 
@@ -221,6 +221,8 @@ class _Grid:
                 return args[0].view(node.dtype.numpy)
             case "select":
                 return np.where(*args)
+            case "word":
+                return joined(*args)
         if node.dtype.is_half:
             args = [arg.astype(np.float32) for arg in args]
         return OPERATORS[node.name].compute(*args)

@@ -85,6 +85,10 @@ class Input(Tensor):
     """A feed. Each `Size` of a program that is not measured stands alone as an extent of some feed."""
 
 
+class Reserve(Input):
+    """A feed with room to grow. A scatter into it copies nothing, and writes only what no earlier run has."""
+
+
 class Constant(Tensor):
     """Known at compile time. The array is never written to, and may be a strided view."""
 

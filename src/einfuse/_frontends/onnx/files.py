@@ -14,6 +14,7 @@ from einfuse._base.errors import InputError, ProgramError, UnsupportedError
 from einfuse._frontends.onnx import wire
 
 _LFS_POINTER = b"version https://git-lfs"
+NIBBLES: dict[int, str] = {onnx.TensorProto.INT4: "int8", onnx.TensorProto.UINT4: "uint8"}
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 
@@ -47,6 +48,16 @@ def dtype_of(code: int) -> DType:
         name = onnx.TensorProto.DataType.Name(code).lower() if known else code
         raise UnsupportedError(f"element type {name} is not supported")
     return _DTYPES[code]
+
+
+def nibbles_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
+    """The elements of a tensor of 4-bit integers, each in a byte."""
+    count, pairs = math.prod(tensor.dims), onnx.TensorProto()
+    pairs.CopyFrom(tensor)
+    pairs.data_type, pairs.dims[:] = onnx.TensorProto.UINT8, [(count + 1) // 2]
+    packed = array_of(pairs, model_path)
+    raised = np.stack([packed << 4, packed], axis=-1).reshape(-1)[:count].reshape(tuple(tensor.dims))
+    return np.asarray(raised.view(NIBBLES[tensor.data_type]) >> 4)
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:

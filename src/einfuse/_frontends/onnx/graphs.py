@@ -16,6 +16,11 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def operator_of(node: onnx.NodeProto) -> str:
+    """Its name, after its domain unless that is the standard's."""
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+
+
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """The node's inputs, and the outer values that its subgraphs use."""
     yield from filter(None, node.input)

@@ -16,11 +16,12 @@ from einfuse._base.errors import Error, InputError, NeedsValues, ProgramError, U
 from einfuse._frontends.onnx import converters  # noqa: F401
 from einfuse._frontends.onnx.definitions import DEFINED_BY_FUNCTION, definition
 from einfuse._frontends.onnx.expansion import DEEPEST_NESTING, check_expansion
-from einfuse._frontends.onnx.files import array_of, read_model
-from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes
+from einfuse._frontends.onnx.files import NIBBLES, array_of, nibbles_of, read_model
+from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes, operator_of
 from einfuse._frontends.onnx.inputs import declare_inputs
 from einfuse._frontends.onnx.node import CONVERTERS, Node, signature_of
 from einfuse._ops.builder import Builder
+from einfuse._ops.quantization import from_nibbles
 from einfuse._ops.values import DependsOnData, Values
 from einfuse._tensor.ir import Constant, Input, Program, Tensor, ancestors
 
@@ -174,8 +175,18 @@ class _Importer:
             tensor = scope.values[name] = Constant(name, array_of(value, self._path))
         return tensor
 
+    def _nibbles(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Tensor | None:
+        """An initializer of 4-bit integers, as bytes that are made from pairs along the node's axis."""
+        stored = scope.values[name] if name else None
+        if not isinstance(stored, onnx.TensorProto) or stored.data_type not in NIBBLES:
+            return None
+        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
+        with _blaming(f"initializer {name!r}"):
+            return from_nibbles(self.g, name, nibbles_of(stored, self._path), axis)
+
     def _run_node(self, node: onnx.NodeProto, scope: _Scope) -> None:
-        inputs = [self._tensor(name, scope) for name in node.input]
+        nibbles = operator_of(node) == "DequantizeLinear"
+        inputs = [(nibbles and self._nibbles(node, name, scope)) or self._tensor(name, scope) for name in node.input]
         attributes = {
             attribute.name: scope.attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
             for attribute in node.attribute
@@ -213,7 +224,12 @@ class _Importer:
     def _operator(
         self, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], attributes: _Attributes, scope: _Scope
     ) -> Sequence[Tensor | None]:
-        signature = signature_of(proto.op_type, scope.opset)
+        operator, inputs = operator_of(proto), list(inputs)
+        while (
+            inputs and inputs[-1] is None and domain_of(proto.domain)
+        ):  # exporters list optional inputs of any version
+            inputs.pop()
+        signature = signature_of(operator, scope.opset)
         assert signature is not None
         signature.check(inputs, attributes)
         self.g.origin = scope.origin or label(proto)
@@ -223,11 +239,11 @@ class _Importer:
 
         wanted = list(map(bool, proto.output))
         node = Node(proto.op_type, signature, inputs, wanted, attributes, self._values, self._path, run_graph)
-        if proto.op_type not in CONVERTERS:
+        if operator not in CONVERTERS:
             body = definition(signature, proto, inputs, attributes)
             caller = replace(scope, origin=self.g.origin)
             return self._call(body, proto, inputs, {**signature.defaults, **attributes}, caller)
-        outputs = CONVERTERS[proto.op_type].convert(self.g, node)
+        outputs = CONVERTERS[operator].convert(self.g, node)
         return [outputs] if isinstance(outputs, Tensor) else outputs
 
     def _subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
@@ -246,9 +262,9 @@ class _Importer:
 
 def _lack(node: onnx.NodeProto, opset: int) -> str | None:
     """How to name the operator, if it is not supported."""
-    name = node.op_type
+    name = operator_of(node)
     if domain_of(node.domain):
-        return f"{node.domain}.{name}"
+        return None if name in CONVERTERS else name
     signature = signature_of(name, opset)
     if signature is None:
         return f"{name} in opset {opset}"

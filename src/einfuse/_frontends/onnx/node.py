@@ -15,6 +15,7 @@ from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Expr
+from einfuse._frontends.onnx.extensions import extension_schema
 from einfuse._frontends.onnx.files import array_of
 from einfuse._ops.builder import Builder
 from einfuse._ops.values import Values
@@ -69,6 +70,8 @@ def type_name(dtype: DType) -> str:
 
 @functools.cache
 def signature_of(operator: str, opset: int) -> Signature | None:
+    if schema := extension_schema(operator):
+        return Signature(schema)
     return Signature(onnx.defs.get_schema(operator, opset)) if onnx.defs.has(operator, opset) else None
 
 

@@ -1,0 +1,44 @@
+"""The engines, each opened once for feeds of any shapes, and callable from several threads."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from benchmarks.engines import Array, Feeds, Job, ort_session
+
+Model = Callable[[Feeds], Sequence[Array]]
+
+
+def open_model(engine: str, path: Path, threads: int, state: Mapping[str, str] | None = None) -> Model:
+    if engine == "ort":
+        session = ort_session(Job(path, {}, threads))
+        return lambda feeds: session.run(None, feeds)
+    if engine == "openvino":
+        return _openvino(path, threads)
+    import einfuse
+
+    module = einfuse.compile(path, threads=threads, state=state)
+
+    def run(feeds: Feeds) -> Sequence[Array]:
+        if state:  # a token's length is new to a first generation, so what is remembered of shapes must not help
+            for workspace in getattr(module._executable, "_idle", ()):
+                workspace.prepared.clear()
+        return list(module.run(feeds).values())
+
+    return run
+
+
+def _openvino(path: Path, threads: int) -> Model:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports usage
+    import openvino as ov
+
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    compiled, own = ov.Core().compile_model(path, "CPU", config), threading.local()
+
+    def run(feeds: Feeds) -> Sequence[Array]:
+        if not hasattr(own, "request"):
+            own.request = compiled.create_infer_request()
+        return list(own.request.infer(feeds, share_inputs=True).values())
+
+    return run

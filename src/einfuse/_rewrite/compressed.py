@@ -1,0 +1,62 @@
+"""Keeps narrow weights narrow: what widens them moves into the contraction, and so happens in registers.
+
+w[k, n] = float32(q[k, n]) * s[n];  y = sum(x[m, k] * w[k, n])   ->   y = sum(x[m, k] * (float32(q[k, n]) * s[n]))
+"""
+
+from einfuse._expr import build
+from einfuse._expr.index import Index
+from einfuse._expr.mapper import Mapper
+from einfuse._expr.scalar import Expr, Op, Read, Source, postorder, reads_in
+from einfuse._rewrite.affine import inlined, is_fixed
+from einfuse._tensor.control import Rebuilder
+from einfuse._tensor.ir import Constant, Program, Reducer, Stage, Tensor, tensor_of
+from einfuse._tensor.patterns import axes_in, column_axes, has_conditions, instructions, sliding_axes
+
+_FEWEST_WEIGHTS = 1 << 12
+_MOST_INSTRUCTIONS = 12
+_WORTHWHILE = 0.6  # of the widened bytes
+
+
+def keep_weights_narrow(program: Program) -> Program:
+    """Must precede any folding of constants."""
+    if not any(
+        isinstance(x, Constant) and x.dtype.bytes < 4 and x.size.hi >= _FEWEST_WEIGHTS // 4 for x in program.tensors
+    ):
+        return program
+
+    class Rule(Rebuilder):
+        def finished(self, old: Tensor, copy: Tensor) -> Tensor:
+            match copy:
+                case Stage(reducer=Reducer.SUM, body=Op(name="mul", args=operands)) if copy.dtype.is_float:
+                    return copy.with_body(build.apply("mul", *(_opened(operand, copy) for operand in operands)))
+            return copy
+
+    return Rule({}).program(program)
+
+
+def _opened(operand: Expr, stage: Stage) -> Expr:
+    if not isinstance(operand, Read) or not is_fixed(weights := tensor_of(operand)):
+        return operand
+
+    def expanded(source: Source, indices: tuple[Index, ...]) -> Expr:
+        """Smaller stages, such as those of scales, are left to be folded."""
+        is_large = isinstance(source, Stage) and source.reducer is None and 8 * source.size.hi > weights.size.hi
+        return Mapper({}, expanded).expr(inlined(Read(source, indices))) if is_large else Read(source, indices)
+
+    value = expanded(weights, operand.indices)
+    return value if is_compressed(value, stage) else operand
+
+
+def is_compressed(operand: Expr, stage: Stage) -> bool:
+    """Whether an operand of a product without windows is cheaply made from constants of far fewer bytes."""
+    sources, count = {tensor_of(read) for read in reads_in(operand)}, 1
+    for axis in axes_in(operand):
+        count *= axis.extent.hi
+    if not sources or not all(map(is_fixed, sources)) or operand.vars != axes_in(operand) or has_conditions(operand):
+        return False
+    if any(index.lookups for node in postorder([operand]) for index in node.indices):
+        return False
+    is_plain = bool(column_axes(stage)) and not any(sliding_axes(stage, read) for read in stage.reads)
+    is_small = sum(x.size.hi * x.dtype.bytes for x in sources) <= _WORTHWHILE * count * operand.dtype.accumulator.bytes
+    is_large = count >= _FEWEST_WEIGHTS and all(axis.extent.value for axis in axes_in(operand))
+    return is_plain and is_small and is_large and instructions(operand) <= _MOST_INSTRUCTIONS

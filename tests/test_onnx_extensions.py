@@ -1,0 +1,132 @@
+"""ONNX Runtime's own operators, against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, guarded_runs, onnx_runtime
+
+import einfuse
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def ints(values, dtype=np.int32):
+    return np.array(values, dtype)
+
+
+def case(operator, *inputs, outputs=1, constants=(), **attributes):
+    """An input that is None is left out. `outputs` is a count, or says which are wanted."""
+    names = ["" if x is None else f"x{place}" for place, x in enumerate(inputs)]
+    wanted = [True] * outputs if isinstance(outputs, int) else outputs
+    results = [f"y{place}" * is_wanted for place, is_wanted in enumerate(wanted)]
+    domain = "com.microsoft" * (operator != "SimplifiedLayerNormalization")
+    feeds = {
+        name: x for place, (name, x) in enumerate(zip(names, inputs, strict=True)) if name and place not in constants
+    }
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node(operator, names, results, domain=domain, **attributes)],
+        "graph",
+        [
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feeds.items()
+        ],
+        [onnx.helper.make_empty_tensor_value_info(name) for name in results if name],
+        [onnx.numpy_helper.from_array(inputs[place], names[place]) for place in constants if names[place]],
+    )
+    opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("com.microsoft", 1)]
+    return pytest.param(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), feeds, id=operator)
+
+
+def matmul_bits(depth, bits, block, zeros=None, bias=None):
+    blocks = -(-depth // block)
+    packed = RNG.integers(0, 256, (72, blocks, block * bits // 8), np.uint8)
+    zeros = {
+        None: None,
+        "packed": RNG.integers(0, 256, (72, -(-blocks * bits // 8)), np.uint8),
+        "float": normal(72, blocks) + 7,
+    }[zeros]
+    inputs = normal(2, 5, depth), packed, normal(72, blocks), zeros, None, bias
+    return case("MatMulNBits", *inputs, constants=(1, 2, 3), K=depth, N=72, bits=bits, block_size=block)
+
+
+def attention(mask=None, past=None, bias=None, width=48, **attributes):
+    inputs = normal(2, 5, 12), normal(12, width) / 3, normal(width), mask, past, bias
+    return case("Attention", *inputs, outputs=1 + (past is not None), constants=(1, 2), num_heads=2, **attributes)
+
+
+def multi_head(keys=7, bias=None, mask=None, scores=None, past=0, **attributes):
+    cache = [normal(2, 2, past, 8), normal(2, 2, past, 8)] if past else []
+    inputs = normal(2, 5, 16), normal(2, keys, 16), normal(2, keys, 16), bias, mask, scores, *cache
+    return case("MultiHeadAttention", *inputs, outputs=1 + len(cache), num_heads=2, **attributes)
+
+
+def group_query(queries, past, totals, is_packed=False, more=(), **attributes):
+    batch = len(totals)
+    new = [normal(batch, queries, 128), None, None] if is_packed else [normal(batch, queries, n) for n in (64, 32, 32)]
+    cache = [
+        normal(batch, 2, past, 16) * (np.arange(past)[:, None] < ints(totals)[:, None, None, None] - queries)
+        for _ in "kv"
+    ]
+    lengths = ints(totals) - 1, ints(max(totals))
+    return case(
+        "GroupQueryAttention", *new, *cache, *lengths, *more, outputs=3, num_heads=4, kv_num_heads=2, **attributes
+    )
+
+
+X, ROW, IDS = normal(2, 5, 16), normal(16), ints([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
+FLAGS, TABLES = ints([[1, 1, 1, 0, 0], [1, 1, 1, 1, 0]]), (normal(12, 8), normal(12, 8))
+CASES = [
+    case("BiasGelu", X, ROW),
+    case("FastGelu", X),
+    case("FastGelu", X, ROW),
+    case("SimplifiedLayerNormalization", X, ROW, epsilon=1e-3),
+    case("SkipLayerNormalization", X, normal(5, 16), ROW, normal(16), normal(16), outputs=(1, 0, 0, 1)),
+    case("SkipLayerNormalization", X, normal(2, 5, 16), ROW, epsilon=0.1),
+    case("SkipSimplifiedLayerNormalization", X, normal(2, 5, 16), ROW, normal(16), outputs=(1, 0, 0, 1)),
+    case(
+        "EmbedLayerNormalization", IDS, FLAGS, normal(10, 16), normal(7, 16), normal(2, 16), ROW, ROW, FLAGS, outputs=3
+    ),
+    case(
+        "EmbedLayerNormalization", IDS, None, normal(10, 16), normal(10, 16), None, ROW, ROW, None, IDS[:1], outputs=2
+    ),
+    *(matmul_bits(128, 4, 32), matmul_bits(96, 4, 32, "packed", normal(72)), matmul_bits(70, 4, 16, "float")),
+    *(matmul_bits(128, 8, 64), matmul_bits(128, 2, 32, "packed")),
+    case("RotaryEmbedding", normal(2, 5, 32), IDS.astype(np.int64), *TABLES),
+    case("RotaryEmbedding", normal(2, 3, 5, 16), ints([4], np.int64), *TABLES, interleaved=1),
+    case("RotaryEmbedding", normal(2, 5, 48), IDS.astype(np.int64), *TABLES, num_heads=2, rotary_embedding_dim=16),
+    *(attention(), attention(FLAGS), attention(ints([3, 5])), attention(ints([4, 5, 1, 0]), mask_filter_value=-2.0)),
+    *(attention(ints(RNG.random((2, 5, 5)) < 0.7), scale=0.2), attention(bias=normal(1, 2, 5, 5), unidirectional=1)),
+    *(attention(past=normal(2, 2, 2, 3, 8), unidirectional=1), attention(width=40, qkv_hidden_sizes=[16, 16, 8])),
+    *(multi_head(), multi_head(5, normal(48), FLAGS), multi_head(mask=ints([3, 6]), scores=normal(2, 1, 5, 7))),
+    *(multi_head(5, unidirectional=1), multi_head(5, past=4, unidirectional=1)),
+    case("MultiHeadAttention", X, normal(2, 2, 7, 8), normal(2, 2, 7, 8), normal(48), num_heads=2),
+    *(group_query(5, 0, [5, 5]), group_query(1, 6, [7, 4]), group_query(3, 4, [7], is_packed=True, softcap=1.5)),
+    *(group_query(1, 9, [6, 3], local_window_size=3), group_query(6, 0, [6], local_window_size=2, scale=0.3)),
+    group_query(1, 6, [7, 4], more=TABLES, do_rotary=1),
+    group_query(4, 0, [4, 4], is_packed=True, more=TABLES, do_rotary=1, rotary_interleaved=1),
+    group_query(1, 6, [7], more=(*TABLES, ints([[9]], np.int64), normal(1, 4, 1, 7)), do_rotary=1),
+]
+
+
+@pytest.mark.parametrize(("model", "feeds"), CASES)
+def test_operator(model, feeds):
+    for actual in guarded_runs(einfuse.compile(model).run, feeds):
+        assert_close(actual, onnx_runtime(model)(feeds))
+
+
+@pytest.mark.parametrize(
+    ("refused", "reason"),
+    [
+        (case("QuickGelu", X), "unsupported operators: com.microsoft.QuickGelu"),
+        (attention(do_rotary=1), "do_rotary is not supported"),
+        (group_query(1, 2, [3], k_quant_type="PER_TENSOR"), "no attribute 'k_quant_type'"),
+        (group_query(1, 2, [3], more=(None,) * 4 + (normal(4),)), "cannot take 12 input"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(refused, reason):
+    with pytest.raises(einfuse.Error, match=reason):
+        einfuse.compile(refused.values[0])

@@ -1,0 +1,73 @@
+"""Outputs that are bound to inputs grow in place, and behave as if they did not."""
+
+import numpy as np
+import pytest
+from support import assert_close, onnx_model, onnx_runtime
+
+import einfuse
+
+MODEL = onnx_model(
+    """(float[b,2,t,8] x, float[b,2,p,8] k, float[b,2,8,p] v)
+    => (float[b,2,t,8] y, float[b,2,?,8] k2, float[b,2,8,?] v2) {
+        kn = MatMul(x, w) kc = Concat<axis=2>(k, kn) k2 = Identity(kc) vn = Transpose<perm=[0,1,3,2]>(x)
+        v2 = Concat<axis=3>(v, vn) kt = Transpose<perm=[0,1,3,2]>(kc) s = MatMul(x, kt) a = Softmax<axis=-1>(s)
+        vt = Transpose<perm=[0,1,3,2]>(v2) y = MatMul(a, vt) }""",
+    w=np.random.default_rng(0).standard_normal((8, 8), np.float32),
+)
+STATE = {"k": "k2", "v": "v2"}
+EMPTY = {"k2": np.empty((3, 2, 0, 8), np.float32), "v2": np.empty((3, 2, 8, 0), np.float32)}
+
+
+@pytest.fixture(scope="module")
+def step():
+    einfuse.compile(MODEL, state=STATE)
+    module, reference, rng = einfuse.compile(MODEL, state=STATE), onnx_runtime(MODEL), np.random.default_rng(0)
+
+    def checked(last, tokens=1):
+        feeds = {"x": rng.standard_normal((3, 2, tokens, 8), np.float32), "k": last["k2"], "v": last["v2"]}
+        wanted = reference({name: np.ascontiguousarray(feed) for name, feed in feeds.items()})
+        assert_close(outputs := module.run(feeds), wanted)
+        return outputs
+
+    return checked
+
+
+def test_the_cache_is_copied_only_when_it_doubles(step):
+    history = [step(EMPTY, tokens=5)]
+    for _ in range(150):
+        history.append(step(history[-1]))
+    for name in STATE.values():
+        assert len({outputs[name].ctypes.data for outputs in history}) == 3
+
+
+def test_earlier_results_stay_as_they_were_when_generation_branches(step):
+    root = step(EMPTY, tokens=3)
+    first = step(root)
+    kept = {name: array.copy() for name, array in first.items()}
+    second = step(root, tokens=2)
+    assert np.shares_memory(first["k2"], root["k2"]) and not np.shares_memory(second["k2"], root["k2"])
+    step({"k2": second["k2"][:, :, :2], "v2": second["v2"][..., :2]})
+    step({name: array.copy() for name, array in first.items()})
+    assert_close(first, kept)
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        ({"k": "nothing"}, "the outputs"),
+        ({"k": "y"}, "not 'k' with something appended"),
+        ({"x": "k2"}, "not 'x' with something appended"),
+        (["k"], "must map names"),
+    ],
+)
+def test_a_bad_binding_is_refused(state, reason):
+    with pytest.raises(einfuse.Error, match=reason):
+        einfuse.compile(MODEL, state=state)
+
+
+def test_shapes_are_checked_and_saving_is_refused(step, tmp_path):
+    module, last = einfuse.compile(MODEL, state=STATE), step(EMPTY)
+    with pytest.raises(einfuse.Error, match="size p is 1 in axis 2 of 'k', but 0"):
+        module(last["y"], last["k2"], EMPTY["v2"])
+    with pytest.raises(einfuse.Error, match="cannot be saved"):
+        module.save(tmp_path / "module.efm")
