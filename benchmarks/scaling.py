@@ -70,7 +70,8 @@ def _row(path: Path, threads: int) -> Row:
     plan, sized = _planned(Job.saved(path, threads))
     live = Counter[int]()
     for temporary in plan.temporaries:
-        live.update(dict.fromkeys(range(temporary.first, temporary.last + 1), temporary.bytes.hi))
+        size = temporary.bytes.evaluate(sized.sizes.__getitem__)
+        live.update(dict.fromkeys(range(temporary.first, temporary.last + 1), size))
     peak = max(live.values(), default=0)
     row = {"name": path.stem, "arena_bytes": sized.arena_bytes, "live_bytes": peak}
     row["overhead"] = sized.arena_bytes / peak if peak else 1.0

@@ -47,7 +47,9 @@ def link_program(
 ) -> tuple[Plan, Array]:
     ports: list[Tensor] = [*program.inputs, *(output.tensor for output in program.outputs)]
     memories = {tensor: _Memory(_PORT, slot) for slot, tensor in enumerate(ports)}
-    memories |= {x: memories[x.base] for x in ports if isinstance(x, Scatter) and isinstance(x.base, Reserve)}
+    grown = [x for x in program.tensors if isinstance(x, Scatter) and isinstance(x.base, Reserve)]
+    assert all(x in memories for x in grown), "a state's output has no memory of its own to be copied to"
+    memories |= {x: memories[x.base] for x in grown}
     weights, pending = Weights(), list[_Pending]()
     for instance in instances:
         for param, tensor in zip(instance.kernel.params, instance.tensors, strict=True):

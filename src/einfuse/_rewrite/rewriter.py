@@ -147,8 +147,8 @@ class Rewriter:
         if isinstance(value, Read) and isinstance(tensor := value.source, Stage | Scatter) and tensor not in claimed:
             wanted = flatten(indices_of(form.axes), row_major_strides(output.tensor.shape))
             units = dict.fromkeys([axis for axis in axes_in(wanted) if axis.extent is ONE], ZERO)
-            same_order = flatten(value.indices, row_major_strides(tensor.shape)) is wanted.substitute(units)
-            if same_order and tensor.size is output.tensor.size:
+            actual = flatten(value.indices, row_major_strides(tensor.shape))
+            if actual.substitute(units) is wanted.substitute(units) and tensor.size is output.tensor.size:
                 claimed.add(tensor)
                 return replace(output, tensor=tensor)
         origins = form.origins or getattr(output.tensor, "origins", ())
