@@ -57,7 +57,8 @@ def test_a_state_may_have_unit_axes(batch, heads):
     model = onnx_model(f"({start},t,8] x, {start},p,8] k) => ({start},?,8] k2) {{ k2 = Concat<axis=2>(k, x) }}")
     module, x = einfuse.compile(model, state={"k": "k2"}), np.random.default_rng(0).random((batch, heads, 90, 8), "f")
     first = module(x[:, :, :80], x[:, :, :0])
-    assert np.shares_memory(second := module(x[:, :, 80:], first), first)
+    second = module(x[:, :, 80:], first)
+    assert np.shares_memory(second, first)
     np.testing.assert_array_equal(second, x)
 
 

@@ -43,30 +43,37 @@ class _Loaded:
         ]
 
 
+class _Queues:
+    """The chunks of each phase and thread, as the pool reads them."""
+
+    def __init__(self, loaded: _Loaded, sized: Sized) -> None:
+        queues = [queue for phase in sized.phases for queue in phase]
+        self.chunks = [chunk for queue in queues for chunk in queue]
+        self._arrays = {
+            "chunks": np.array([(*loaded.entries[call], first, end) for call, first, end in self.chunks], np.int64),
+            "bounds": np.cumsum([0, *map(len, queues)], dtype=np.int64),
+        }
+        self.addresses = {name: array.ctypes.data for name, array in self._arrays.items()}
+
+
 class _Prepared:
     """The native job for one set of shapes in one workspace, and the arrays that it points to."""
 
-    def __init__(self, executable: "Executable", sized: Sized, memory: Array) -> None:
+    def __init__(self, executable: "Executable", sized: Sized, memory: Array, recent: "_Prepared | None") -> None:
         plan, base = executable.plan, memory.ctypes.data
-        queues = [queue for phase in sized.phases for queue in phase]
-        self.chunks = [chunk for queue in queues for chunk in queue]
-        self.shapes = sized.result_shapes
+        self.sized, self.shapes = sized, sized.result_shapes
         self.threads = len(sized.phases[0]) if sized.phases else 1
-        arrays, weights, entries = (
-            len(plan.feeds) + len(plan.results),
-            executable.weights.ctypes.data,
-            executable.loaded.entries,
-        )
+        arrays, weights = len(plan.feeds) + len(plan.results), executable.weights.ctypes.data
         table = [0] * arrays + [weights + offset for offset in plan.constants]
         table += [base + offset for offset in sized.offsets] + [sized.sizes[size] for size in plan.sizes]
-        self._tables = {
-            "chunks": np.array([(*entries[call], first, end) for call, first, end in self.chunks], np.int64),
-            "bounds": np.cumsum([0, *map(len, queues)], dtype=np.int64),
-            "table": np.array(table, np.int64),
-        }
+        self._table = (ctypes.c_int64 * len(table))(*table)
+        self.queues: _Queues = (
+            recent.queues if recent and recent.sized.phases is sized.phases else _Queues(executable.loaded, sized)
+        )
         counters = base + sized.arena_bytes
         self.job = Job(
-            **{name: array.ctypes.data for name, array in self._tables.items()},
+            **self.queues.addresses,
+            table=ctypes.addressof(self._table),
             phases=len(sized.phases),
             threads=self.threads,
             counters=counters,
@@ -87,6 +94,7 @@ class _Workspace:
     def __init__(self, plan: Plan) -> None:
         self.memory = np.empty(0, np.uint8)
         self.prepared: dict[tuple[Shape, ...], _Prepared] = {}
+        self.recent: _Prepared | None = None
         self.recyclers = [Recycler(result.dtype.numpy) for result in plan.results]
 
 
@@ -123,13 +131,13 @@ class Executable:
             if timings is None:
                 failed = pool.run(pool.address, prepared.address, (*feeds, *results))
             else:
-                readings = np.zeros((len(prepared.chunks), 2), np.int64)
+                readings = np.zeros((len(prepared.queues.chunks), 2), np.int64)
                 timed = Job.from_buffer_copy(prepared.job)
                 timed.clock_readings = readings.ctypes.data
                 failed = pool.run(pool.address, ctypes.addressof(timed), (*feeds, *results))
                 timings += [
                     (chunk.call, start, end)
-                    for chunk, (start, end) in zip(prepared.chunks, readings.tolist(), strict=True)
+                    for chunk, (start, end) in zip(prepared.queues.chunks, readings.tolist(), strict=True)
                 ]
         finally:
             self._idle.append(workspace)
@@ -157,7 +165,7 @@ class Executable:
             raise self._failure(prepared, failed)
 
     def _failure(self, prepared: _Prepared, chunk: int) -> InputError:
-        origins = ", ".join(self.plan.calls[prepared.chunks[chunk].call].origins)
+        origins = ", ".join(self.plan.calls[prepared.queues.chunks[chunk].call].origins)
         return InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
 
     def _check_limits(self, sized: Sized) -> None:
@@ -171,7 +179,8 @@ class Executable:
                 raise InputError(f"these sizes are too large: the kernel for {origins} would run for years")
 
     def _prepare(self, workspace: _Workspace, shapes: tuple[Shape, ...]) -> _Prepared:
-        sized, threads = self.sized(shapes), self.plan.threads
+        recent, threads = workspace.recent, self.plan.threads
+        sized = size_plan(self.plan, shapes, threads, recent.sized if recent else None)
         self._check_limits(sized)
         needed = sized.arena_bytes + _counter_bytes(threads) + threads * sized.scratch_bytes
         if needed > workspace.memory.size:
@@ -180,5 +189,5 @@ class Executable:
             workspace.prepared.clear()
         if len(workspace.prepared) >= _MOST_REMEMBERED_SHAPES:
             del workspace.prepared[next(iter(workspace.prepared))]
-        prepared = workspace.prepared[shapes] = _Prepared(self, sized, workspace.memory)
+        prepared = workspace.recent = workspace.prepared[shapes] = _Prepared(self, sized, workspace.memory, recent)
         return prepared

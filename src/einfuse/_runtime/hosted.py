@@ -44,7 +44,7 @@ class Hosted:
             if sizes.keys() >= set(part.plan.sizes):
                 own = [tuple(extent.evaluate(sizes.__getitem__) for extent in feed.shape) for feed in part.plan.feeds]
                 arena += part.sized(own).arena_bytes
-        return Sized(sizes, [], [], arena, 0, [], [])
+        return Sized(sizes, [], [], arena, 0, [], [], [])
 
     def run(self, feeds: list[Array], timings: Timings | None = None) -> list[Array]:
         return _Run(self, feeds).block(self.plan.main) if timings is None else Traced(self, feeds, timings).results

@@ -25,6 +25,7 @@ class Sized:
     scratch_bytes: int
     works: list[Work]
     phases: list[list[list[Chunk]]]
+    temporary_bytes: list[int]
 
 
 class _Values(dict[Index | Atom, int]):
@@ -44,21 +45,37 @@ class _Values(dict[Index | Atom, int]):
         return value
 
 
-def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int) -> Sized:
+def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int, recent: Sized | None = None) -> Sized:
+    """What still holds of the `recent` sizing is kept, since a growing cache gives every token a new shape."""
     sizes = checked_sizes(plan.feeds, plan.guards, shapes)
     values = _Values(sizes.items())
     temporary_bytes = [max(values[temporary.bytes], 0) for temporary in plan.temporaries]
-    offsets, arena_bytes = arena.pack(plan.temporaries, temporary_bytes)
+    if recent and recent.temporary_bytes == temporary_bytes:
+        offsets, arena_bytes = recent.offsets, recent.arena_bytes
+    else:
+        offsets, arena_bytes = arena.pack(plan.temporaries, temporary_bytes)
     if arena_bytes > LARGEST_SIZE:
         raise InputError(f"these sizes need {arena_bytes:,} bytes of workspace, which no machine has")
-    works, scratch = [], 0
+    counts, scratch = [], 0
     for number, call in enumerate(plan.calls):
         if (tasks := values[call.tasks]) > 0:
-            works.append(Work(number, call.phase, tasks, values[call.cycles]))
+            counts.append((number, call.phase, tasks, values[call.cycles]))
             scratch = max(scratch, values[call.scratch_bytes])
-    results = [tuple(values[extent] for extent in result.shape) for result in plan.results]
+    if recent and _are_alike(counts, recent.works):
+        works, phases = recent.works, recent.phases
+    else:
+        phases = share(works := list(map(Work._make, counts)), threads)
+    results = [tuple(map(values.__getitem__, result.shape)) for result in plan.results]
     # The extra line keeps threads' scratch areas out of each other's way.
-    return Sized(sizes, results, offsets, arena_bytes, scratch + 2 * ALIGNMENT, works, share(works, threads))
+    return Sized(sizes, results, offsets, arena_bytes, scratch + 2 * ALIGNMENT, works, phases, temporary_bytes)
+
+
+def _are_alike(counts: Sequence[tuple[int, int, int, int]], works: Sequence[Work]) -> bool:
+    """The same tasks, at costs within a quarter."""
+    return len(counts) == len(works) and all(
+        new == old or (new[:3] == old[:3] and 4 * abs(new[3] - old.cycles) <= old.cycles)
+        for new, old in zip(counts, works, strict=True)
+    )
 
 
 def checked_sizes(feeds: Sequence[Port], guards: Sequence[Guard], shapes: Sequence[Shape]) -> dict[Var, int]:
@@ -78,7 +95,10 @@ def bind_sizes(feeds: Sequence[Port], shapes: Sequence[Shape]) -> dict[Var, int]
     """The value of each size, from the feeds' shapes, which must agree with their declarations and each other."""
     sizes: dict[Var, int] = {}
     binders: dict[Var, str] = {}
+    last = None
     for feed, shape in zip(feeds, shapes, strict=True):
+        if last == (last := (feed.shape, shape)):  # as the layers of a cache are
+            continue
         if len(shape) != len(feed.shape) or any(
             n.value not in (None, m) for n, m in zip(feed.shape, shape, strict=True)
         ):
