@@ -114,6 +114,16 @@ def export_command(
         deployment.exported(report, path, length or deployment.LENGTHS, threads, turns)
 
 
+@app.command("load")
+def load_command(folder: Folder, name: str = "minilm", threads: Threads = CORES, json: Json = None) -> None:
+    """Run a model with too many threads and many callers, and watch memory over many runs and compiles."""
+    from benchmarks import load
+
+    (path,) = _paths(folder, [name])
+    with Report(threads, json) as report:
+        load.run(report, path, threads)
+
+
 @app.command("matmul")
 def matmul_command(shapes: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None) -> None:
     """Race matrix products, given as MxKxN, against the FMA peak."""
