@@ -33,12 +33,14 @@ from einfuse._tensor.ir import Program
 if TYPE_CHECKING:
     import onnx
 
+    from einfuse._frontends.python.replay import Outputs
+
 _MOST_THREADS = 1024
 _MOST_SPECIALISATIONS = 64
 
 
 def compile(
-    source: str | os.PathLike[str] | onnx.ModelProto | Scheduled,
+    source: str | os.PathLike[str] | onnx.ModelProto | Outputs | Scheduled,
     shapes: Mapping[str, Sequence[int]] | None = None,
     target: str = "cpu",
     threads: int | None = None,
