@@ -1,8 +1,9 @@
-"""Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives two."""
+"""Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives several."""
 
 from dataclasses import dataclass
 
 from einfuse._autoschedule.contraction import Contraction
+from einfuse._autoschedule.one_row import row_count, with_one
 from einfuse._autoschedule.phases import LONG_ROW, schedule_phases
 from einfuse._autoschedule.products import schedule_product
 from einfuse._autoschedule.rows import schedule_rows
@@ -24,6 +25,20 @@ class Variant:
 
 
 def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
+    usual = _variants(kernel, target, threads)
+    if not kernel.shared or (rows := row_count(kernel)) is None:
+        return usual
+    script = Script(with_one(kernel, rows), target, threads)
+    try:
+        _schedule_fused(script)
+        replay(kernel, script.steps, target)
+    except ScheduleError:
+        return usual
+    many = at_least(rows.index, 2)
+    return [*(Variant(x.steps, x.chosen * many) for x in usual), Variant(tuple(script.steps), 1 - many)]
+
+
+def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
     def in_phases() -> tuple[Step, ...]:
         script = Script(kernel, target, threads)
         schedule_phases(script)
