@@ -37,9 +37,9 @@ def sparse(length):
     return model
 
 
-def undecodable():
-    data = onnx_model("(float[4] QQ) => (float[4] y) { y = Neg(QQ) }").SerializeToString()
-    return onnx.ModelProto.FromString(data.replace(b"QQ", b"\xff\xfe"))
+def undecodable(word):
+    data = onnx_model("(float[4] feed) => (float[4] y) { y = Softmax<axis=0>(feed) }").SerializeToString()
+    return onnx.ModelProto.FromString(data.replace(word, b"\xff" * len(word)))
 
 
 AXES = [f"A{k}" for k in range(65)]
@@ -63,7 +63,9 @@ REFUSED = {
     ),
     "functions": (doubling_functions(40), "f40 'y': .* over 1,000,000 nodes"),
     "sparse": (sparse(2**46), "initializer 'w': there is not enough memory"),
-    "name": (undecodable(), "not UTF-8"),
+    "input's name": (undecodable(b"feed"), "not UTF-8"),
+    "operator's name": (undecodable(b"Softmax"), "not UTF-8"),
+    "attribute's name": (undecodable(b"axis"), "not UTF-8"),
 }
 
 

@@ -40,7 +40,7 @@ class Control(Tensor):
 
 
 class Branch(Control):
-    """Runs its first body unless `count` is 0, and else its second. The operands are the first's inputs, then its."""
+    """Runs its first body unless `count` is 0, and else its second. The operands are the inputs of each in turn."""
 
 
 class Loop(Control):

@@ -12,6 +12,13 @@ def label(node: onnx.NodeProto) -> str:
     return f"{node.op_type} '{node.name or next(filter(None, node.output), '')}'"
 
 
+def check_text(names: Iterable[object]) -> None:
+    """Protobuf hands over as bytes the text that it cannot decode."""
+    for name in names:
+        if not isinstance(name, str):
+            raise ProgramError(f"the name {name!r} is not UTF-8; is the file damaged?")
+
+
 def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 

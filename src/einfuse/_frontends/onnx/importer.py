@@ -17,7 +17,7 @@ from einfuse._frontends.onnx import converters  # noqa: F401
 from einfuse._frontends.onnx.definitions import DEFINED_BY_FUNCTION, definition
 from einfuse._frontends.onnx.expansion import DEEPEST_NESTING, check_expansion
 from einfuse._frontends.onnx.files import NIBBLES, array_of, nibbles_of, read_model
-from einfuse._frontends.onnx.graphs import domain_of, label, names_read, needed_nodes, operator_of
+from einfuse._frontends.onnx.graphs import check_text, domain_of, label, names_read, needed_nodes, operator_of
 from einfuse._frontends.onnx.inputs import declare_inputs
 from einfuse._frontends.onnx.node import CONVERTERS, Node, signature_of
 from einfuse._ops.builder import Builder
@@ -138,6 +138,7 @@ class _Importer:
         while pending:
             nodes, opset = pending.pop()
             for node in nodes:
+                check_text([node.op_type, node.domain, *(attribute.name for attribute in node.attribute)])
                 function = self._function(node)
                 if function is None:
                     if lack := _lack(node, opset):

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from einfuse._base.errors import Error, InputError, ProgramError, UnsupportedError
+from einfuse._base.errors import Error, InputError, UnsupportedError
 from einfuse._expr.index import Index, Size, as_index
 from einfuse._frontends.onnx.files import dtype_of
+from einfuse._frontends.onnx.graphs import check_text
 from einfuse._tensor.ir import Input
 from einfuse._tensor.limits import check_limits
 
@@ -17,9 +18,7 @@ _Dimension = int | str
 def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[Input]:
     """In the model's order. Those that an initializer gives a value are constants, not inputs."""
     dims = [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
-    for text in (*(info.name for info in (*graph.input, *graph.output)), *dims):
-        if not isinstance(text, str):  # protobuf hands over bytes that it cannot decode
-            raise ProgramError(f"the name {text!r} is not UTF-8; is the file damaged?")
+    check_text([*(info.name for info in (*graph.input, *graph.output)), *dims])
     stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
     infos = {info.name: info for info in graph.input if info.name not in stored}
     for name in shapes:
