@@ -15,7 +15,11 @@ from einfuse import ops
 from einfuse._autoschedule.choose import default_schedules
 from einfuse._base.machine_code import assembly
 from einfuse._frontends.onnx import load
+from einfuse._rewrite.inline import inline_elementwise
 from einfuse._rewrite.integers import use_dot_products
+from einfuse._rewrite.operands import separate_operands
+from einfuse._rewrite.views import compose_views
+from einfuse._rewrite.winograd import use_winograd
 from einfuse._target.cpu import NAMED
 from einfuse._target.host import host_target
 from einfuse._tensor.interpreter import interpret
@@ -168,3 +172,50 @@ def test_dequantized_weights_stay_narrow(dtype, block):
     module, (zeros, scales) = einfuse.compile(model), (np.repeat(x, block, 0) if block else x for x in (zeros, scales))
     assert_close({"y": module(x)}, {"y": np.float32(x @ ((steps - zeros) * scales))})
     assert weight_bytes(module) < steps.size * (1 if "4" in np.dtype(dtype).name else 1.3)
+
+
+def window(rng, weights, attributes, shape):
+    graph = f"""(uint8[n,{weights.shape[1]},{",".join(map(str, shape))}] x) => (int32[n,?{",?" * len(shape)}] y) {{
+        y = ConvInteger<{attributes}>(x, w, xz) }}"""
+    model = onnx_model(graph, w=weights, xz=extreme(rng, (), "uint8"))
+    feeds = {"x": extreme(rng, (2, weights.shape[1], *shape), "uint8")}
+    return model, feeds, {"y": ReferenceEvaluator(model).run(None, feeds)[0]}
+
+
+def with_tiles(model, size):
+    """The module with the Winograd tiles of this size, or None if they cannot be exact."""
+    target, offered = replace(host_target(), dot="dot_int16"), []
+
+    def decide(kind, stages, default, options):
+        offered.extend(options)
+        return size if size in options else 1
+
+    program = separate_operands(inline_elementwise(compose_views(use_dot_products(load(model), target.dot))))
+    program = use_winograd(program, target, decide)
+    if size not in offered:
+        return None
+    return compile_scheduled(program, lambda kernel: default_schedules(kernel, target, 1)[0].steps, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("taps", "attributes", "shape", "size"),
+    [
+        *[((3, 3), "pads=[1,1,1,1]", (9, 11), size) for size in (2, 3, 4)],
+        ((3, 3), "dilations=[2,2]", (13, 9), 4),
+        ((3, 1), "pads=[1,0,1,0]", (7, 5), 4),
+        ((5,), "pads=[2,2]", (43,), 2),
+    ],
+)
+def test_winograd_on_integers_is_exact(taps, attributes, shape, size):
+    rng = np.random.default_rng(0)
+    model, feeds, wanted = window(rng, extreme(rng, (20, 14, *taps), "int8"), attributes, shape)
+    assert_same(with_tiles(model, size)(feeds), wanted)
+
+
+def test_winograd_is_offered_only_where_the_largest_sum_stays_exact():
+    rng, fits = np.random.default_rng(0), 2**25 // (255 * 127 * 9) // 2 * 2
+    model, feeds, _ = window(rng, np.full((8, fits, 3, 3), 127, np.int8), "pads=[1,1,1,1]", (8, 8))
+    feeds["x"][:] = 255 - 255 * (onnx.numpy_helper.to_array(model.graph.initializer[-1]) > 127)
+    assert_same(with_tiles(model, 4)(feeds), {"y": ReferenceEvaluator(model).run(None, feeds)[0]})
+    model, _, _ = window(rng, np.full((8, fits + 2, 3, 3), 127, np.int8), "pads=[1,1,1,1]", (8, 8))
+    assert with_tiles(model, 4) is None

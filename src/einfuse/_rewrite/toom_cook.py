@@ -20,7 +20,11 @@ Position = tuple[int, ...]
 
 def matrices(size: int, taps: int) -> tuple[Array, Array, Array]:
     """`A'`, `G` and `B'`, which take products to outputs, weights to points and inputs to points."""
-    points = np.array(_POINTS[size + taps - 2], np.float64)
+    return matrices_at(_POINTS[size + taps - 2], size, taps)
+
+
+def matrices_at(finite: Sequence[float], size: int, taps: int) -> tuple[Array, Array, Array]:
+    points = np.array(finite, np.float64)
     others = [polyfromroots(np.delete(points, place)) for place in range(len(points))]
     outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
     scales = np.array([[polyval(point, other)] for point, other in zip(points, others, strict=True)])

@@ -22,6 +22,7 @@ from einfuse._expr import build
 from einfuse._expr.index import ZERO, Axis, Index, as_index, ceil_div
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read
+from einfuse._rewrite.exact_transforms import Exact, paired, unpaired
 from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._rewrite.toom_cook import MOST_POINTS, Position, matrices, transformed
 from einfuse._target.cpu import Target
@@ -67,7 +68,11 @@ class _Window:
     @property
     def sizes(self) -> list[int]:
         """Of a tile; 1 is the plain sum."""
-        return [size for size in range(1, MOST_POINTS) if all(x.points(size) <= MOST_POINTS for x in self.slides)]
+        sizes = [size for size in range(2, MOST_POINTS) if all(x.points(size) <= MOST_POINTS for x in self.slides)]
+        return [1, *(size for size in sizes if not (x := self.exact(size)) or x.holds(self.weights, self.features))]
+
+    def exact(self, size: int) -> Exact | None:
+        return Exact(size, [slide.tap.extent.hi for slide in self.slides]) if self.stage.dtype.is_integer else None
 
 
 def use_winograd(program: Program, target: Target, decide: Decide) -> Program:
@@ -90,13 +95,17 @@ def use_winograd(program: Program, target: Target, decide: Decide) -> Program:
 
 
 def _match(stage: Stage) -> _Window | None:
+    if stage.dtype is not DType.FLOAT32:
+        if (plain_stage := unpaired(stage)) is None:
+            return None
+        stage = plain_stage
     match stage.body:
         case Op(name="mul", args=(Read() as image, Read() as weights)) if stage.reducer is Reducer.SUM:
             if isinstance(image.source, Constant):
                 image, weights = weights, image
         case _:
             return None
-    if stage.dtype is not DType.FLOAT32 or not isinstance(weights.source, Constant):
+    if not isinstance(weights.source, Constant):
         return None
     features = tuple(axis for axis in stage.axes if axis in weights.vars)
     plain = not any(index.lookups for index in image.indices + weights.indices) and image.vars.isdisjoint(features)
@@ -125,8 +134,9 @@ def _cycles(window: _Window, size: int, target: Target) -> float:
     tiles = batch * prod(estimate(slide.tiles(size), length) * slide.dilation for slide in window.slides)
     planes = prod(slide.points(size) for slide in window.slides)
     vectors = -(-features // target.lanes)
-    multiplying = planes * tiles * channels * vectors / target.fma_rate / _SHARE_OF_PEAK
-    loading = planes * channels * features * 4 / target.memory_rate
+    words = channels * window.stage.dtype.bytes / 4
+    multiplying = planes * tiles * words * vectors / target.fma_rate / _SHARE_OF_PEAK
+    loading = planes * words * features * 4 / target.memory_rate
     overlapped = max(multiplying, loading) + 0.2 * min(multiplying, loading)
     if size == 1:
         return overlapped * _WORTHWHILE
@@ -142,7 +152,9 @@ def _is_tap(axis: Axis, window: _Window) -> bool:
 
 def _expand(rewriter: Rewriter, window: _Window, size: int) -> Form:
     stage, slides, image = window.stage, window.slides, tensor_of(window.image)
-    gather, scale, scatter = zip(*(matrices(size, slide.tap.extent.hi) for slide in slides), strict=True)
+    exact = window.exact(size)
+    each = exact.matrices if exact else [matrices(size, slide.tap.extent.hi) for slide in slides]
+    gather, scale, scatter = zip(*each, strict=True)
     points = make_axes((slide.points(size) for slide in slides), "a")
     tiles = make_axes((slide.tiles(size) for slide in slides), "t")
     phases = make_axes((slide.dilation for slide in slides), "p")
@@ -177,9 +189,13 @@ def _expand(rewriter: Rewriter, window: _Window, size: int) -> Form:
     matrix = functools.reduce(np.kron, scale).astype(np.float32)
     planes = (matrix @ taps.reshape(matrix.shape[1], -1)).reshape([axis.extent.hi for axis in (*points, *kept)])
     point = [*indices_of((*points, *used)), *(window.image.indices[n] for n in joined.values()), *indices_of(grid)]
-    term = build.apply("mul", spread.at(point), Constant(f"{stage.name}_weights", planes)[indices_of(points + kept)])
+    name, over = f"{stage.name}_weights", list(window.channels)
+    if exact:
+        term, over[-1] = paired(name, spread.at(point), planes, points + kept, over[-1])
+    else:
+        term = build.apply("mul", spread.at(point), Constant(name, planes)[indices_of(points + kept)])
     rest = (*window.batch, *grid, *window.features)
-    product = define("product", (*points, *rest), term, window.channels)
+    product = define("product", (*points, *rest), term, over)
 
     outputs = transformed(gather, inner, lambda at: product.at([*map(as_index, at), *indices_of(rest)]))
     digits = [axis for triple in zip(tiles, inner, phases, strict=True) for axis in triple]
@@ -188,7 +204,7 @@ def _expand(rewriter: Rewriter, window: _Window, size: int) -> Form:
         for y, dilation in ((slide.axis.index, slide.dilation) for slide in slides)
         for digit in (y // (size * dilation), y // dilation % size, y % dilation)
     ]
-    result = define("tiles", (*window.batch, *digits, *window.features), outputs)
+    result = define("tiles", (*window.batch, *digits, *window.features), exact.divided(outputs) if exact else outputs)
     return Form(stage.axes, result.at([*indices_of(window.batch), *position, *indices_of(window.features)]))
 
 
