@@ -214,8 +214,10 @@ def test_winograd_on_integers_is_exact(taps, attributes, shape, size):
 
 def test_winograd_is_offered_only_where_the_largest_sum_stays_exact():
     rng, fits = np.random.default_rng(0), 2**25 // (255 * 127 * 9) // 2 * 2
-    model, feeds, _ = window(rng, np.full((8, fits, 3, 3), 127, np.int8), "pads=[1,1,1,1]", (8, 8))
+    weights = np.full((8, fits + 2, 3, 3), 127, np.int8)
+    weights[1] = -127
+    model, feeds, _ = window(rng, weights[:, :fits], "pads=[1,1,1,1]", (8, 8))
     feeds["x"][:] = 255 - 255 * (onnx.numpy_helper.to_array(model.graph.initializer[-1]) > 127)
     assert_same(with_tiles(model, 4)(feeds), {"y": ReferenceEvaluator(model).run(None, feeds)[0]})
-    model, _, _ = window(rng, np.full((8, fits + 2, 3, 3), 127, np.int8), "pads=[1,1,1,1]", (8, 8))
+    model, _, _ = window(rng, weights, "pads=[1,1,1,1]", (8, 8))
     assert with_tiles(model, 4) is None
