@@ -59,17 +59,14 @@ class _Queues:
 class _Prepared:
     """The native job for one set of shapes in one workspace, and the arrays that it points to."""
 
-    def __init__(self, executable: "Executable", sized: Sized, memory: Array, recent: "_Prepared | None") -> None:
+    def __init__(self, executable: "Executable", sized: Sized, memory: Array, queues: _Queues) -> None:
         plan, base = executable.plan, memory.ctypes.data
-        self.sized, self.shapes = sized, sized.result_shapes
+        self.queues, self.shapes = queues, sized.result_shapes
         self.threads = len(sized.phases[0]) if sized.phases else 1
         arrays, weights = len(plan.feeds) + len(plan.results), executable.weights.ctypes.data
         table = [0] * arrays + [weights + offset for offset in plan.constants]
         table += [base + offset for offset in sized.offsets] + [sized.sizes[size] for size in plan.sizes]
         self._table = (ctypes.c_int64 * len(table))(*table)
-        self.queues: _Queues = (
-            recent.queues if recent and recent.sized.phases is sized.phases else _Queues(executable.loaded, sized)
-        )
         counters = base + sized.arena_bytes
         self.job = Job(
             **self.queues.addresses,
@@ -94,7 +91,7 @@ class _Workspace:
     def __init__(self, plan: Plan) -> None:
         self.memory = np.empty(0, np.uint8)
         self.prepared: dict[tuple[Shape, ...], _Prepared] = {}
-        self.recent: _Prepared | None = None
+        self.recent: tuple[Sized, _Queues] | None = None
         self.recyclers = [Recycler(result.dtype.numpy) for result in plan.results]
 
 
@@ -180,7 +177,7 @@ class Executable:
 
     def _prepare(self, workspace: _Workspace, shapes: tuple[Shape, ...]) -> _Prepared:
         recent, threads = workspace.recent, self.plan.threads
-        sized = size_plan(self.plan, shapes, threads, recent.sized if recent else None)
+        sized = size_plan(self.plan, shapes, threads, recent[0] if recent else None)
         self._check_limits(sized)
         needed = sized.arena_bytes + _counter_bytes(threads) + threads * sized.scratch_bytes
         if needed > workspace.memory.size:
@@ -189,5 +186,7 @@ class Executable:
             workspace.prepared.clear()
         if len(workspace.prepared) >= _MOST_REMEMBERED_SHAPES:
             del workspace.prepared[next(iter(workspace.prepared))]
-        prepared = workspace.recent = workspace.prepared[shapes] = _Prepared(self, sized, workspace.memory, recent)
+        queues = recent[1] if recent and recent[0].phases is sized.phases else _Queues(self.loaded, sized)
+        workspace.recent = sized, queues
+        prepared = workspace.prepared[shapes] = _Prepared(self, sized, workspace.memory, queues)
         return prepared
