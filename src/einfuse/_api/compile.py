@@ -18,6 +18,7 @@ from einfuse._api.sources import Scheduled, Shapes, Source, Values, open_source
 from einfuse._api.stateful import StatefulModule
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
+from einfuse._base.limits import MOST_THREADS
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
     from einfuse._frontends.python.replay import Outputs
 
-_MOST_THREADS = 1024
 _MOST_SPECIALISATIONS = 64
 
 
@@ -83,8 +83,8 @@ def module_type(target: AnyTarget) -> type[Module]:
 def settings_for(
     target: str, threads: int | None, progress: Progress | None = None, records: object = None
 ) -> Settings:
-    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= _MOST_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     resolved = resolve_target(str(target))
     count = 1 if isinstance(resolved, Gpu) else int(threads or usable_cores())
     return Settings(resolved, count, progress, Tuning() if records is None else Tuning.read(records, resolved, count))

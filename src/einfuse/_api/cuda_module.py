@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from einfuse._api.module import Module, _converted
+from einfuse._api.module import Module, converted
 from einfuse._base.errors import InputError
 from einfuse._runtime.gpu.arrays import borrow, is_on_device
 from einfuse._runtime.gpu.cuda import CudaExecutable
@@ -28,9 +28,7 @@ class CudaModule(Module):
 
     def _arrays(self, values: Sequence[Any]) -> list[Any]:
         pairs = zip(values, self._feeds, strict=True)
-        return [
-            self._borrowed(value, feed) if is_on_device(value) else _converted(value, feed) for value, feed in pairs
-        ]
+        return [self._borrowed(value, feed) if is_on_device(value) else converted(value, feed) for value, feed in pairs]
 
     def _borrowed(self, value: Any, feed: Port) -> Any:
         """A model that needs the host between its kernels gets a copy there."""

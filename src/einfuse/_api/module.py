@@ -122,12 +122,12 @@ class Module:
             and value.dtype == dtype
             and (flags := value.flags).c_contiguous
             and flags.aligned
-            else _converted(value, feed)
+            else converted(value, feed)
             for value, dtype, feed in zip(values, self._types, self._feeds, strict=True)
         ]
 
 
-def _converted(value: Any, feed: Port) -> Array:
+def converted(value: Any, feed: Port) -> Array:
     """A contiguous array, which shares the value's memory where it can. Only plain Python numbers change type."""
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):

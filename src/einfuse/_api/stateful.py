@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from einfuse._api.module import Module, _converted
+from einfuse._api.module import Module, converted
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._runtime.hosted import Runnable
@@ -45,7 +45,7 @@ class StatefulModule(Module):
 
     def _arrays(self, values: Sequence[Any]) -> list[Array]:
         return [
-            value if place in self._states and _is_view(value, feed) else _converted(value, feed)
+            value if place in self._states and _is_view(value, feed) else converted(value, feed)
             for place, (value, feed) in enumerate(zip(values, self._feeds, strict=True))
         ]
 

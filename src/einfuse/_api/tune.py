@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from einfuse._api.compile import checked_shapes, settings_for
-from einfuse._api.module import _converted
+from einfuse._api.module import converted
 from einfuse._api.sources import open_source
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._build.tuning import records_path
@@ -75,7 +75,7 @@ def tune_watched(
         if inputs is not None:
             if missing := [feed.name for feed in program.inputs if feed.name not in inputs]:
                 raise InputError(f"the inputs lack {', '.join(map(repr, missing))}; they are {list(inputs)}")
-            feeds = [_converted(inputs[x.name], Port(x.name, x.dtype, x.shape)) for x in program.inputs]
+            feeds = [converted(inputs[x.name], Port(x.name, x.dtype, x.shape)) for x in program.inputs]
         append_records(path, [])
         machines: Machines = local
         notes: list[str] = []

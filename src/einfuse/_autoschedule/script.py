@@ -60,9 +60,6 @@ class Loops:
         self._remaining = {loop.axis: loop.name for loop in script.nest[stage].loops}
         self._order: list[tuple[str, Kind]] = []
 
-    def is_open(self, axis: int) -> bool:
-        return axis in self._remaining
-
     @property
     def site(self) -> Site | None:
         """The body of the last loop made."""

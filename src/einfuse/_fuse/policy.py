@@ -23,7 +23,7 @@ from einfuse._tensor.patterns import (
     sliding_axes,
 )
 
-_MOST_STAGES = 24
+_MOST_STAGES, _MOST_INSTRUCTIONS = 24, 4000
 _MOST_CONTRACTIONS_IN_A_TILE = 2
 _PIXELS_FOR_A_HALO = 256
 _DEEPEST_HALO = 160  # terms of a sum that cost about as much as storing it and reading it back
@@ -114,8 +114,7 @@ class _Fuser:
         (core,) = contractions
         depth = estimate(points(core)) // max(estimate(core.size), 1)
         cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.room.l2_bytes // 4
-        fits = len(a.stages) + len(b.stages) <= _MOST_STAGES
-        return cheap and fits and self._has_weights(core) and self.partition.only_feeds(a, b)
+        return cheap and not _is_too_long(a, b) and self._has_weights(core) and self.partition.only_feeds(a, b)
 
     def _pixels(self, stage: Stage) -> int:
         return estimate(stage.size, 1) // max(estimate(stage.shape[self.layouts[stage].order[-1]]), 1)
@@ -151,7 +150,7 @@ class _Fuser:
 
     def _refusal(self, a: Group, b: Group) -> str:
         """Why the groups should not share loops; empty if they should."""
-        if len(a.stages) + len(b.stages) > _MOST_STAGES:
+        if _is_too_long(a, b):
             return "a larger kernel would compile slowly"
         alignment = self.partition.alignment(a, b)
         if alignment is None:
@@ -233,7 +232,7 @@ class _Fuser:
             for other in others:
                 a, b = partition.group_of[first], partition.group_of[other]
                 plain = all(stage.reducer is None for stage in a.stages + b.stages)
-                if a is b or not plain or len(a.stages) + len(b.stages) > _MOST_STAGES or first in a.attached:
+                if a is b or not plain or _is_too_long(a, b) or first in a.attached:
                     continue
                 if other in b.aligned and sorted(a.aligned[first]) == sorted(b.aligned[other]) and a.shared:
                     pairs = [(x, b.aligned[other].index(axis)) for x, axis in enumerate(a.aligned[first])]
@@ -242,10 +241,16 @@ class _Fuser:
 
     def _try_attaching(self, producer: Group, consumer: Group) -> None:
         """A producer too small for a launch of its own is recomputed by each task of its only reader."""
-        if producer is consumer or len(producer.stages) + len(consumer.stages) > _MOST_STAGES:
+        if producer is consumer or _is_too_long(producer, consumer):
             return
         static = all(points(stage).value is not None for stage in producer.stages)
         work = sum(points(stage).hi * (1 + instructions(stage.body)) for stage in producer.stages)
         plain = not any(stage in self.layouts.columns for stage in consumer.stages)
         if static and plain and work <= _TINY_WORK and self.partition.only_feeds(producer, consumer):
             self.partition.attach(producer, consumer)
+
+
+def _is_too_long(a: Group, b: Group) -> bool:
+    """LLVM's time grows faster than the length of a function."""
+    stages = a.stages + b.stages
+    return len(stages) > _MOST_STAGES or sum(instructions(stage.body) for stage in stages) > _MOST_INSTRUCTIONS

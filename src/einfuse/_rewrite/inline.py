@@ -25,7 +25,7 @@ from einfuse._tensor.patterns import (
 
 _CHEAP = 3  # instructions that cost less than a store and a load
 _MOST_COPIES = 8
-_MOST_NODES = 400  # keeps compile time linear in the length of a chain
+_MOST_NODES, _MOST_INSTRUCTIONS = 400, 1500  # these keep compile time linear in the length of a chain
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def inline_elementwise(program: Program) -> Program:
 
     def rule(old: Stage, stage: Stage) -> Form:
         small = old in inlined and sum(1 for _ in postorder([stage.body])) <= _MOST_NODES
+        small = small and instructions(stage.body) <= _MOST_INSTRUCTIONS
         return rewriter.dissolve(stage) if small else rewriter.keep(stage)
 
     return rewriter.run(rule)
