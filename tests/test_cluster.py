@@ -33,5 +33,5 @@ def test_the_search_outlives_a_node(tmp_path):
 
 def test_ray_is_needed_only_for_a_cluster(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(einfuse.Error, match=r"einfuse\[cluster\]"):
+    with pytest.raises(einfuse.Error, match="the extra `cluster`"):
         einfuse.tune(TEXT, 1, tmp_path / "tuning.jsonl", cluster="auto")

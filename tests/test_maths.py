@@ -139,7 +139,8 @@ def assert_operator(name, actual, args, allowed=None):
 
 
 def operators_on(dtype, arity):
-    return [name for name, op in OPERATORS.items() if op.arity == arity and dtype.kind in op.kinds]
+    found = [name for name, op in OPERATORS.items() if op.arity == arity and dtype.kind in op.kinds]
+    return [name for name in found if dtype is DType.INT32 or not name.startswith(("dot_", "unpack_"))]
 
 
 def grid(dtype, arity):

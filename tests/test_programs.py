@@ -2,12 +2,14 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from random_models import RandomModel
 from random_programs import RandomProgram
 from support import EFFORT, TARGETS, assert_close, assert_same, guarded_runs, onnx_runtime
 
 import einfuse
+from einfuse import ops
 from einfuse._target.host import lacking
 from einfuse._target.resolve import resolve_target
 from einfuse._tensor.interpreter import interpret
@@ -63,3 +65,13 @@ def test_half_precision_needs_no_support_library(target):
     module = einfuse.compile(text, target=target)
     assert module.kernels
     assert not [name for kernel in module.kernels for name in (b"__extend", b"__trunc") if name in kernel.binary]
+
+
+def test_a_long_chain_becomes_several_kernels_of_bounded_length():
+    x = np.linspace(-2, 2, 67, dtype=np.float32)
+    y, wanted = ops.input("x", ["n"]), x.astype(np.float64)
+    for _ in range(400):
+        y, wanted = ops.tanh(y), np.tanh(wanted)
+    module = einfuse.compile(y)
+    assert 2 < len(module.kernels) < 10
+    assert_close({"y": module(x)}, {"y": wanted.astype(np.float32)})

@@ -60,6 +60,8 @@ def _factor(script: Script, name: str) -> None:
     extents = extents_of(stage)
     axis = max(range(stage.rank, len(extents)), key=lambda axis: min(extents[axis], runs))
     extent, unit = stage.all_axes[axis].extent, 64 if axis == len(extents) - 1 else 1
+    if extent.value and not extent.value % runs and extent.value >= runs * unit:
+        unit = 1  # equal runs need no guard, and so can be read several at a time
     length: IndexLike = maximum(ceil_div(extent, runs * unit), 1) * unit
     if extent.value is None or parts(extent.value, unit) > 1:
         script.add(Rfactor(name, axis, length, f"{name}_runs"))

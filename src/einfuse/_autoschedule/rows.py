@@ -171,13 +171,15 @@ class _BlockModel:
         return vectors * self.work[stage.name] / 2 * slowdown + rows * _CYCLES_TO_START_A_ROW + _CYCLES_TO_START_A_STAGE
 
     def best_sizes(self) -> list[int]:
-        """Shrinks one axis at a time, always the one that costs least, and keeps the best block on the way."""
-        sizes = [1 if axis in self.batch else extent for axis, extent in enumerate(self.whole)]
-        best = (self.cycles(sizes), sizes)
-        while options := [option for axis in range(self.shared) if (option := self._shrunk(sizes, axis))]:
-            cycles, sizes = min(((self.cycles(option), option) for option in options), key=lambda pair: pair[0])
-            best = min(best, (cycles, sizes), key=lambda pair: pair[0])
-        return best[1]
+        """The best block met while shrinking the axis that costs least each time, or else the outermost one."""
+        found = []
+        for tried in (self.shared, 1):
+            sizes = [1 if axis in self.batch else extent for axis, extent in enumerate(self.whole)]
+            found.append((self.cycles(sizes), sizes))
+            while options := [option for axis in range(self.shared) if (option := self._shrunk(sizes, axis))]:
+                found.append(min(((self.cycles(x), x) for x in options[:tried]), key=lambda pair: pair[0]))
+                sizes = found[-1][1]
+        return min(found, key=lambda pair: pair[0])[1]
 
     def _shrunk(self, sizes: list[int], axis: int) -> list[int] | None:
         unit, whole = self.units[axis], self.whole[axis]
