@@ -18,6 +18,7 @@ BLOCK = 256
 _THREADS_TO_FILL_A_PROCESSOR = 1024
 _TERMS_A_THREAD = 8
 _UNROLLED_STEPS = 64
+_MOST_VECTORS_READ = 48  # more would not fit in registers
 _LANE_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
@@ -50,7 +51,8 @@ def schedule_rows(draft: GpuDraft, names: Sequence[str], shared: int) -> None:
     row_kind, lane_kind = (Kind.THREAD_Y, Kind.THREAD_X) if along and lanes > 1 else (Kind.THREAD_X, Kind.THREAD_Y)
     widest = max(stage.dtype.bytes for stage in stages)
     is_flat = all(len(stage.all_axes) == shared for stage in stages)
-    width = vector_width(rows, widest) if is_flat and estimate(rows) >= 4 * block else 1
+    has_room = sum(len(stage.reads) for stage in stages) <= _MOST_VECTORS_READ
+    width = vector_width(rows, widest) if is_flat and has_room and estimate(rows) >= 4 * block else 1
     width = draft.choose(leader, "vector", sorted({1, width}), width)
     site = None
     for name in reversed(names):
