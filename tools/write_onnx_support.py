@@ -35,7 +35,7 @@ def passing() -> set[str]:
     """The suite fails unless each case is right, or is listed and refused."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = [sys.executable, "-m", "pytest", "-qn2", "tests/test_onnx_nodes.py", f"--junitxml={report}"]
+        command = [sys.executable, "-m", "pytest", "-q", "-n2", "tests/test_onnx_nodes.py", f"--junitxml={report}"]
         subprocess.run(command, cwd=ROOT, check=True)
         names = [case.attrib["name"] for case in ElementTree.parse(report).iter("testcase")]
     refused = set((ROOT / "tests/test_onnx_nodes_refused.txt").read_text().split())
