@@ -61,7 +61,7 @@ def main(
 def _run_tests() -> bool:
     """Those that only compile are left to CI."""
     tests = Path(__file__).parents[1] / "tests/test_cuda.py"
-    return not subprocess.run([sys.executable, "-m", "pytest", "-qn4", "-k", "not spill", tests]).returncode
+    return not subprocess.run([sys.executable, "-m", "pytest", "-q", "-n4", "-k", "not spill", tests]).returncode
 
 
 def _race(report: Report, paths: Sequence[Path], only: list[str] | None, target: str, deadline: float) -> None:
