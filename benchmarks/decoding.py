@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -46,17 +45,10 @@ def _row(job: Job, context: int, turns: int) -> Row:
     contestants: dict[str, race.Contestant] = {
         x: functools.partial(_engine, x, job, context) for x in ("einfuse", *PEERS)
     }
-    results = race.race(job.path.stem, contestants | {"read": functools.partial(_reading, size, job.threads)}, turns)
+    results = race.race(job.path.stem, contestants | {"read": race.plain_read(size, job.threads)}, turns)
     ours = results["einfuse"]
     figures = {"speedup": ours.speedup_over(*(results[x] for x in PEERS)), "share": ours.speedup_over(results["read"])}
     return {"name": job.path.stem, "context": context} | {x: result.seconds for x, result in results.items()} | figures
-
-
-def _reading(size: int, threads: int) -> tuple[race.Turn, float]:
-    from einfuse._runtime.peaks import read_probe
-
-    probe = read_probe(size, threads)
-    return lambda: size / statistics.median(probe.rate(race.TURN_SECONDS / 5) for _ in range(5)), 0.0
 
 
 def _steps(model: Model, feeds: Feeds) -> Iterator[Feeds]:

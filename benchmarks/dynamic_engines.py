@@ -1,11 +1,10 @@
 """The engines, each opened once for feeds of any shapes, and callable from several threads."""
 
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.engines import Array, Feeds, Job, ort_session
+from benchmarks.engines import Array, Feeds, Job, openvino_model, ort_session
 
 Model = Callable[[Feeds], Sequence[Array]]
 
@@ -30,11 +29,7 @@ def open_model(engine: str, path: Path, threads: int, state: Mapping[str, str] |
 
 
 def _openvino(path: Path, threads: int) -> Model:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports usage
-    import openvino as ov
-
-    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    compiled, own = ov.Core().compile_model(path, "CPU", config), threading.local()
+    compiled, own = openvino_model(Job(path, {}, threads)), threading.local()
 
     def run(feeds: Feeds) -> Sequence[Array]:
         if not hasattr(own, "request"):

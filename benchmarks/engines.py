@@ -54,15 +54,21 @@ def ort(job: Job) -> Run:
     return functools.partial(ort_session(job).run, None, job.feeds)
 
 
-def openvino(job: Job) -> Run:
+def openvino_model(job: Job) -> Any:
+    """Compiled for the shapes of the job's feeds, if it has any."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports usage
     import openvino as ov
 
     core = ov.Core()
     model = core.read_model(job.path)
-    model.reshape({name: list(shape) for name, shape in job.shapes.items()})
+    if job.feeds:
+        model.reshape({name: list(shape) for name, shape in job.shapes.items()})
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job.threads}
-    request = core.compile_model(model, "CPU", config).create_infer_request()
+    return core.compile_model(model, "CPU", config)
+
+
+def openvino(job: Job) -> Run:
+    request = openvino_model(job).create_infer_request()
     return lambda: list(request.infer(job.feeds, share_inputs=True, share_outputs=True).values())
 
 

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from typing import Literal
 
 from benchmarks.engines import ENGINES, PEERS, Job, judged_error
 
@@ -54,12 +55,16 @@ def engine(name: str, job: Job) -> Contestant:
 
 def fma_peak(flops: int, threads: int) -> Contestant:
     """Takes as long as that many operations do at the peak."""
-    return functools.partial(_yardstick, flops, threads, is_copy=False)
+    return functools.partial(_yardstick, flops, threads, "fma")
 
 
 def plain_copy(size: int, threads: int) -> Contestant:
     """Reads and writes that many bytes in all."""
-    return functools.partial(_yardstick, size, threads, is_copy=True)
+    return functools.partial(_yardstick, size, threads, "copy")
+
+
+def plain_read(size: int, threads: int) -> Contestant:
+    return functools.partial(_yardstick, size, threads, "read")
 
 
 def _engine(name: str, job: Job) -> tuple[Turn, float]:
@@ -79,10 +84,11 @@ def turn_of(run: Callable[[], object]) -> Turn:
     return turn
 
 
-def _yardstick(units: int, threads: int, is_copy: bool) -> tuple[Turn, float]:
+def _yardstick(units: int, threads: int, work: Literal["fma", "copy", "read"]) -> tuple[Turn, float]:
     from einfuse._runtime import peaks
 
-    probe = peaks.copy_probe(units, threads) if is_copy else peaks.fma_probe(threads)
+    memory = {"copy": peaks.copy_probe, "read": peaks.read_probe}
+    probe = peaks.fma_probe(threads) if work == "fma" else memory[work](units, threads)
     # A median of short bursts, as the engines get a median of their runs.
     return lambda: units / statistics.median(probe.rate(TURN_SECONDS / 5) for _ in range(5)), 0.0
 

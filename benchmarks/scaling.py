@@ -69,8 +69,7 @@ def _compile_chain(nodes: int, threads: int) -> tuple[float, int]:
 def _row(path: Path, threads: int) -> Row:
     plan, sized = _planned(Job.saved(path, threads))
     live = Counter[int]()
-    for temporary in plan.temporaries:
-        size = temporary.bytes.evaluate(sized.sizes.__getitem__)
+    for temporary, size in zip(plan.temporaries, sized.temporary_bytes, strict=True):
         live.update(dict.fromkeys(range(temporary.first, temporary.last + 1), size))
     peak = max(live.values(), default=0)
     row = {"name": path.stem, "arena_bytes": sized.arena_bytes, "live_bytes": peak}

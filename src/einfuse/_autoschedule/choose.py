@@ -28,14 +28,10 @@ def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Vari
     usual = _variants(kernel, target, threads)
     if not kernel.shared or (rows := row_count(kernel)) is None:
         return usual
-    script = Script(with_one(kernel, rows), target, threads)
-    try:
-        _schedule_fused(script)
-        replay(kernel, script.steps, target)
-    except ScheduleError:
+    if (steps := _fused_steps(Script(with_one(kernel, rows), target, threads), kernel)) is None:
         return usual
     many = at_least(rows.index, 2)
-    return [*(Variant(x.steps, x.chosen * many) for x in usual), Variant(tuple(script.steps), 1 - many)]
+    return [*(Variant(x.steps, x.chosen * many) for x in usual), Variant(steps, 1 - many)]
 
 
 def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
@@ -45,16 +41,20 @@ def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
         return tuple(script.steps)
 
     apart = _wants_phases(kernel, threads)
-    if apart is ONE:
+    if apart is ONE or (steps := _fused_steps(Script(kernel, target, threads), kernel)) is None:
         return [Variant(in_phases())]
-    script = Script(kernel, target, threads)
+    fused = Variant(steps, 1 - apart)
+    return [fused] if apart is ZERO else [fused, Variant(in_phases(), apart)]
+
+
+def _fused_steps(script: Script, kernel: Kernel) -> tuple[Step, ...] | None:
+    """Those of one launch, if they are legal on `kernel`."""
     try:
         _schedule_fused(script)
-        replay(kernel, script.steps, target)
+        replay(kernel, script.steps, script.target)
     except ScheduleError:
-        return [Variant(in_phases())]
-    fused = Variant(tuple(script.steps), 1 - apart)
-    return [fused] if apart is ZERO else [fused, Variant(in_phases(), apart)]
+        return None
+    return tuple(script.steps)
 
 
 def at_least(value: Index, bound: Index | int) -> Index:

@@ -13,7 +13,7 @@ from einfuse._base.limits import MOST_STEPS
 from einfuse._expr.index import LARGEST_SIZE
 from einfuse._runtime.linker import Library, link, linking
 from einfuse._runtime.memory import Recycler, allocate
-from einfuse._runtime.plan import Plan
+from einfuse._runtime.plan import Call, Plan
 from einfuse._runtime.pool import COUNTER_WORDS, Job, shared_pool
 from einfuse._runtime.repeat import Move, native_repeat
 from einfuse._runtime.sizing import Shape, Sized, size_plan
@@ -23,6 +23,10 @@ _MOST_REMEMBERED_SHAPES = 1024
 _STEPS_A_CYCLE = 32  # at most, in the estimate of a cost
 
 Timings = list[tuple[int, int, int]]  # the call, start and end of each chunk, in nanoseconds
+
+
+def bad_index(call: Call) -> InputError:
+    return InputError(f"an index that comes from the data is out of range, in the kernel for {', '.join(call.origins)}")
 
 
 class _Loaded:
@@ -139,7 +143,7 @@ class Executable:
         finally:
             self._idle.append(workspace)
         if failed >= 0:
-            raise self._failure(prepared, failed)
+            raise bad_index(self.plan.calls[prepared.queues.chunks[failed].call])
         return results
 
     def repeat(self, feeds: list[Array], moves: Sequence[Move], counter: Array, end: int, flag: Array) -> None:
@@ -159,11 +163,7 @@ class Executable:
         finally:
             self._idle.append(workspace)
         if failed >= 0:
-            raise self._failure(prepared, failed)
-
-    def _failure(self, prepared: _Prepared, chunk: int) -> InputError:
-        origins = ", ".join(self.plan.calls[prepared.queues.chunks[chunk].call].origins)
-        return InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
+            raise bad_index(self.plan.calls[prepared.queues.chunks[failed].call])
 
     def _check_limits(self, sized: Sized) -> None:
         """Kernels count in 64 bits."""

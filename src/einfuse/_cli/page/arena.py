@@ -19,7 +19,7 @@ def draw(parent: Element, plan: Plan, sized: Sized) -> None:
         chart.y_tick(tick / _TICKS, amount(sized.arena_bytes * tick / _TICKS, "B"))
     for phase in range(0, phases, -(-phases // (2 * _TICKS))):
         chart.x_tick((phase + 0.5) / phases, str(phase))
-    sizes = [max(temporary.bytes.evaluate(sized.sizes.__getitem__), 0) for temporary in plan.temporaries]
+    sizes = sized.temporary_bytes
     for temporary, size, offset in zip(plan.temporaries, sizes, sized.offsets, strict=True):
         if size:
             left, right = chart.x(temporary.first / phases), chart.x((temporary.last + 1) / phases)

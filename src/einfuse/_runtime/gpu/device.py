@@ -12,7 +12,7 @@ import numpy as np
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._base.limits import ALIGNMENT
-from einfuse._runtime.executable import Executable
+from einfuse._runtime.executable import Executable, bad_index
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.sizing import Shape
 
@@ -73,5 +73,4 @@ class DeviceExecutable(Executable, abc.ABC):
 
     def _raise_if_failed(self, status: Array) -> None:
         if status.any():
-            origins = ", ".join(min(itertools.compress(self.plan.calls, status), key=lambda call: call.phase).origins)
-            raise InputError(f"an index that comes from the data is out of range, in the kernel for {origins}")
+            raise bad_index(min(itertools.compress(self.plan.calls, status), key=lambda call: call.phase))
