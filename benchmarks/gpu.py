@@ -60,7 +60,7 @@ def main(
 
 def _run_tests() -> bool:
     """Those that only compile are left to CI."""
-    tests = Path(__file__).parents[1] / "tests/test_cuda.py"
+    tests = Path(__file__).parents[1] / "tests/backends/gpu/test_cuda.py"
     return not subprocess.run([sys.executable, "-m", "pytest", "-q", "-n4", "-k", "not spill", tests]).returncode
 
 

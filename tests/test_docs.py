@@ -1,11 +1,9 @@
 """The manual's examples run, and print what it shows."""
 
 import re
-from pathlib import Path
 
 import pytest
-
-DOCS = Path(__file__).parents[1] / "docs"
+from support import DOCS
 
 
 @pytest.mark.filterwarnings("ignore:0 of .* distinct kernels have a record")  # a short search may find nothing

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from random_models import RandomModel
-from random_programs import RandomProgram
 from support import EFFORT, TARGETS, assert_close, assert_same, guarded_runs, onnx_runtime
+from support.random_models import RandomModel
+from support.random_programs import RandomProgram
 
 import einfuse
 from einfuse import ops

@@ -35,10 +35,18 @@ def passing() -> set[str]:
     """The suite fails unless each case is right, or is listed and refused."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = [sys.executable, "-m", "pytest", "-q", "-n2", "tests/test_onnx_nodes.py", f"--junitxml={report}"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-n2",
+            "tests/frontends/onnx/test_onnx_nodes.py",
+            f"--junitxml={report}",
+        ]
         subprocess.run(command, cwd=ROOT, check=True)
         names = [case.attrib["name"] for case in ElementTree.parse(report).iter("testcase")]
-    refused = set((ROOT / "tests/test_onnx_nodes_refused.txt").read_text().split())
+    refused = set((ROOT / "tests/frontends/onnx/test_onnx_nodes_refused.txt").read_text().split())
     return {name.partition("[")[2].partition("-")[0] for name in names} - refused
 
 

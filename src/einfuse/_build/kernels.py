@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import xxhash
 
-from einfuse._autoschedule.choose import Variant, default_schedules
-from einfuse._autoschedule.gpu.choose import gpu_schedules
+from einfuse._backends.cpu.emit.llvm_ir import emit
+from einfuse._backends.cpu.schedule.choose import Variant, default_schedules
+from einfuse._backends.gpu.emit.nvrtc import assemble
+from einfuse._backends.gpu.emit.source import emit as emit_c
+from einfuse._backends.gpu.schedule.choose import gpu_schedules
 from einfuse._base.machine_code import object_code
 from einfuse._build.costs import launch_costs
 from einfuse._build.in_place import overwritable
 from einfuse._build.settings import Settings
 from einfuse._build.workers import Workers
-from einfuse._codegen.gpu.nvrtc import assemble
-from einfuse._codegen.gpu.source import emit as emit_c
-from einfuse._codegen.llvm_ir import emit
 from einfuse._expr.index import Index, Size
 from einfuse._loops.ir import Checked, Space
 from einfuse._lower.gpu.nest import lower_for_gpu

@@ -8,12 +8,12 @@ from typing import assert_never
 
 from einfuse._api.module import Kernel
 from einfuse._api.sources import open_source
+from einfuse._backends.gpu.emit.nvrtc import assemble
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues
 from einfuse._base.machine_code import assembly
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, plain, plain_lines
-from einfuse._codegen.gpu.nvrtc import assemble
 from einfuse._runtime.plan import Call
 from einfuse._target.gpu import AnyTarget, Dialect, Gpu
 from einfuse._tensor.ir import Program, Stage

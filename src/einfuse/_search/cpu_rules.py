@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einfuse._autoschedule.choose import default_schedules
+from einfuse._backends.cpu.schedule.choose import default_schedules
 from einfuse._schedule.steps import Step
 from einfuse._search.candidates import Candidate, Space
 from einfuse._search.mutations import mutate

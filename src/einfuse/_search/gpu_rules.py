@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from math import log2, prod
 from typing import Any
 
-from einfuse._autoschedule.gpu.choose import gpu_schedules, needs_two_phases, sketch
-from einfuse._autoschedule.gpu.draft import Choices
+from einfuse._backends.gpu.schedule.choose import gpu_schedules, needs_two_phases, sketch
+from einfuse._backends.gpu.schedule.draft import Choices
 from einfuse._schedule.gpu.boxes import is_shared
 from einfuse._schedule.gpu.limits import shared_bytes, totals_of
 from einfuse._schedule.gpu.placement import Placed, Placement, place

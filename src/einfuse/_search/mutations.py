@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from einfuse._autoschedule.script import address_of, even_size, parts, stride_of
+from einfuse._backends.script import address_of, even_size, parts, stride_of
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import as_index
 from einfuse._schedule.nest import Block, Kind, Loop, Nest

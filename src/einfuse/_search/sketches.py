@@ -8,7 +8,7 @@ import random
 from dataclasses import dataclass
 from math import prod
 
-from einfuse._autoschedule.script import Loops, Script, address_of, even_size, is_constant, parts, stride_of
+from einfuse._backends.script import Loops, Script, address_of, even_size, is_constant, parts, stride_of
 from einfuse._schedule.nest import Block, Kind, Nest, Site
 from einfuse._schedule.steps import CacheWrite, ComputeAt, Inline, Pack, Rfactor, Step
 from einfuse._search.task import Task

@@ -1,0 +1,91 @@
+"""Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives several."""
+
+from dataclasses import dataclass
+
+from einfuse._backends.contraction import Contraction
+from einfuse._backends.cpu.schedule.one_row import row_count, with_one
+from einfuse._backends.cpu.schedule.phases import LONG_ROW, schedule_phases
+from einfuse._backends.cpu.schedule.products import schedule_product
+from einfuse._backends.cpu.schedule.rows import schedule_rows
+from einfuse._backends.cpu.schedule.single import schedule_root
+from einfuse._backends.script import Script
+from einfuse._base.errors import ScheduleError
+from einfuse._expr.index import ONE, ZERO, Index, maximum, minimum, product
+from einfuse._schedule.steps import Step, replay
+from einfuse._target.cpu import Target
+from einfuse._tensor.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A schedule, and an index that is 1 at the sizes that it serves and 0 at others."""
+
+    steps: tuple[Step, ...]
+    chosen: Index = ONE
+
+
+def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
+    usual = _variants(kernel, target, threads)
+    if not kernel.shared or (rows := row_count(kernel)) is None:
+        return usual
+    if (steps := _fused_steps(Script(with_one(kernel, rows), target, threads), kernel)) is None:
+        return usual
+    many = at_least(rows.index, 2)
+    return [*(Variant(x.steps, x.chosen * many) for x in usual), Variant(steps, 1 - many)]
+
+
+def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
+    def in_phases() -> tuple[Step, ...]:
+        script = Script(kernel, target, threads)
+        schedule_phases(script)
+        return tuple(script.steps)
+
+    apart = _wants_phases(kernel, threads)
+    if apart is ONE or (steps := _fused_steps(Script(kernel, target, threads), kernel)) is None:
+        return [Variant(in_phases())]
+    fused = Variant(steps, 1 - apart)
+    return [fused] if apart is ZERO else [fused, Variant(in_phases(), apart)]
+
+
+def _fused_steps(script: Script, kernel: Kernel) -> tuple[Step, ...] | None:
+    """Those of one launch, if they are legal on `kernel`."""
+    try:
+        _schedule_fused(script)
+        replay(kernel, script.steps, script.target)
+    except ScheduleError:
+        return None
+    return tuple(script.steps)
+
+
+def at_least(value: Index, bound: Index | int) -> Index:
+    return minimum(maximum(value - bound + 1, 0), 1)
+
+
+def _wants_phases(kernel: Kernel, threads: int) -> Index:
+    """1 at the sizes where the rows are long, and too few to be shared evenly."""
+    if not kernel.shared:
+        return ONE
+    aligned = [stage for stage in kernel.stages if stage.name in kernel.aligned]
+    if threads == 1 or any(map(Contraction.of, aligned)):
+        return ZERO
+    rows, length = product(aligned[-1].shape[: kernel.shared]), ZERO
+    for stage in aligned:
+        length = maximum(length, product(axis.extent for axis in stage.all_axes[kernel.shared :]))
+    uneven = at_least(rows % threads, 1) if rows.value is not None else ONE
+    return at_least(length, LONG_ROW) * (1 - at_least(rows, 4 * threads)) * uneven
+
+
+def _schedule_fused(script: Script) -> None:
+    kernel = script.kernel
+    aligned = [script.stage(name) for name in kernel.aligned]
+    attached = [stage.name for stage in kernel.stages if stage.name not in kernel.aligned]
+    one_shape = all(stage.rank == kernel.shared for stage in aligned)
+    reductions = [stage for stage in aligned if stage.reducer is not None]
+    contractions = [found for stage in reductions if (found := Contraction.of(stage))]
+    alike = len({(found.rows, found.batch) for found in contractions}) == 1
+    if one_shape and alike and len(contractions) == len(reductions) <= 2:
+        schedule_product(script, kernel.aligned, attached)
+    elif one_shape and not contractions and not attached:
+        schedule_root(script, kernel.aligned)
+    else:
+        schedule_rows(script, kernel.shared - (one_shape and bool(contractions) and kernel.shared > 1))

@@ -1,0 +1,226 @@
+"""Schedules stages that share their outer axes: each task takes a block of those, and runs every stage over it."""
+
+from collections.abc import Sequence
+from math import prod
+
+from einfuse._backends.contraction import Contraction, best_tile, passing_registers
+from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_tiles
+from einfuse._backends.cpu.schedule.panels import pack_panels, prefetch_panels, turn_of
+from einfuse._backends.cpu.schedule.single import schedule_at
+from einfuse._backends.cpu.schedule.tiles import tile_for
+from einfuse._backends.script import Loops, Script, depth_of, extents_of, parts
+from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, product
+from einfuse._expr.scalar import Read, When
+from einfuse._schedule.nest import Kind, Site
+from einfuse._tensor.ir import Stage, indices_of
+from einfuse._tensor.patterns import estimate, has_conditions, instructions, modest_estimate, sliding_axes
+
+Extents = dict[str, list[int]]  # for each stage, those of its output axes within one block
+_CYCLES_TO_START_A_STAGE = 40
+_CYCLES_TO_START_A_ROW = 3
+_MOST_DYNAMIC_ROWS = 16
+_MOST_DYNAMIC_TILES = 4
+_LONG_ROW = 64  # beside which the work done once a row need not be vectorized
+
+
+def schedule_rows(script: Script, shared: int) -> None:
+    kernel = script.kernel
+    leader, model = kernel.aligned[-1], _BlockModel(script, shared)
+    sizes = model.best_sizes()
+    extents = model.extents(sizes)
+    loops, batch_site = Loops(script, leader), None
+    for axis in sorted(range(shared), key=lambda axis: axis not in model.batch):
+        loops.cut(axis, model.factor(axis, sizes), Kind.PARALLEL)
+        batch_site = loops.site if axis in model.batch else batch_site
+    site = loops.site
+    assert site is not None
+    for names in reversed(_clusters(script)):
+        tile = tile_for(script, names, extents[names[-1]])
+        own = loops if names[-1] == leader else Loops(script, names[-1])
+        if own is not loops:
+            script.place(names[-1], site, shared)
+        packs, weights = [], {}
+        for name in names:
+            if contraction := Contraction.of(script.stage(name)):
+                rows = prod(extents_of(script.stage(name))[axis] for axis in contraction.rows)
+                made = pack_panels(script, name, contraction, tile, rows)
+                packs += [] if contraction.constant else made
+                if (
+                    contraction.constant
+                    and extents[name][-1] < extents_of(script.stage(name))[script.stage(name).rank - 1]
+                ):
+                    weights[name] = (contraction, made)
+        if any(Contraction.of(kernel_stage) for kernel_stage in kernel.stages if kernel_stage.name in names):
+            cut_vector(own, tile)
+            open_tiles(own, tile)
+        else:
+            open_tiles(own, tile)
+            cut_vector(own, tile)
+        fill_tile(own, tile, names[:-1])
+        for name, (contraction, made) in weights.items():
+            prefetch_panels(script, name, made, tile, *turn_of(script.stage(name), contraction, tile, extents[name]))
+        for pack in packs:
+            _place_pack(script, pack, batch_site, site)
+
+
+def _place_pack(script: Script, name: str, batch_site: Site | None, block_site: Site) -> None:
+    """A panel is packed once for all the blocks of rows that use it, unless it is itself computed block by block."""
+    stage = script.stage(name)
+    site = block_site if any(operand.name in script.nest.by_name for operand in stage.operands) else batch_site
+    schedule_at(script, name, site)
+
+
+def _clusters(script: Script) -> list[list[str]]:
+    """Each stage, after the reduction that it alone finishes, if there is one: they share a register tile."""
+    nest, clusters = script.nest, {}
+    for block in nest.blocks:
+        stage, clusters[block.name] = block.stage, [block.name]
+        for read in stage.reads if stage.reducer is None and stage.rank and not has_conditions(stage.body) else ():
+            source = nest.by_name.get(read.source.name)
+            if source is None or source.stage.reducer is None or source.store or len(nest.readers(source.name)) > 1:
+                continue
+            once = [other.indices for other in stage.reads if other.source is read.source] == [indices_of(stage.axes)]
+            mates = [nest[name].stage for name in clusters[block.name][:-1]]
+            alike = all(Contraction.of(mate) and Contraction.of(source.stage) for mate in mates)
+            if once and alike and source.stage.shape == stage.shape:
+                clusters[block.name].insert(-1, clusters.pop(source.name)[0])
+    return list(clusters.values())
+
+
+class _BlockModel:
+    """Estimates the time of the kernel for each choice of block sizes along the shared axes."""
+
+    def __init__(self, script: Script, shared: int) -> None:
+        self.script, self.shared = script, shared
+        self.stages = script.kernel.stages
+        self.lead = script.stage(script.kernel.aligned[-1])
+        self.whole = extents_of(self.lead)[:shared]
+        if modest_estimate(self.lead.size) < estimate(self.lead.size):
+            self.whole = [max(estimate(extent, 1), 1) for extent in self.lead.shape[:shared]]
+        self.contractions = {stage.name: found for stage in self.stages if (found := Contraction.of(stage))}
+        # The stages that take cache: a reduction stays in registers, and what is padded lies inside its padding.
+        padded = {x.name for stage in self.stages if isinstance(stage.body, When) for x in stage.operands}
+        self.tiles = [stage for stage in self.stages if stage.reducer is None and stage.name not in padded]
+        self.work = {stage.name: _instructions_a_point(stage, script) for stage in self.stages}
+        aligned = [found for name, found in self.contractions.items() if name in script.kernel.aligned]
+        self.batch = {axis for found in aligned for axis in found.batch if axis < shared}
+        self.units = [1] * shared
+        long_rows = any(stage.reducer and depth_of(stage) >= _LONG_ROW for stage in self.stages)
+        for stage in sorted(self.stages, key=lambda stage: (stage.name in self.contractions, bool(stage.reducer))):
+            if stage.name in script.kernel.aligned and (stage.reducer or stage.rank > shared or not long_rows):
+                tile = tile_for(script, [stage.name], extents_of(stage)[: stage.rank])
+                for axis, unit in ((tile.row, tile.rows), (tile.vector, max(tile.width, 4 * script.target.lanes))):
+                    if axis is not None and axis < shared:
+                        self.units[axis] = unit
+        halos = [found for name, found in self.contractions.items() if name not in script.kernel.aligned]
+        for stage in self.stages if halos else ():
+            if stage.reducer and stage.name in script.kernel.aligned and stage.name not in self.contractions:
+                # Cutting the rows of a halo's register tiles would leave their lengths to run time.
+                tile = tile_for(script, [stage.name], extents_of(stage)[: stage.rank])
+                for axis, unit in ((tile.row, 1 << 30), (tile.vector, 2 * script.target.lanes)):
+                    if axis is not None and axis < shared:
+                        self.units[axis] = unit
+
+    def extents(self, sizes: Sequence[int]) -> Extents:
+        found: Extents = {}
+        for stage in reversed(self.stages):
+            whole = extents_of(stage)[: stage.rank]
+            if stage.name in self.script.kernel.aligned:
+                found[stage.name] = [*sizes, *whole[self.shared :]]
+                continue
+            found[stage.name] = [1] * stage.rank
+            for reader in self.stages:
+                for read in (read for read in reader.reads if read.source.name == stage.name):
+                    lengths = dict(
+                        zip(reader.all_axes, found[reader.name] + extents_of(reader)[reader.rank :], strict=True)
+                    )
+                    reach = [min(_reach(index, lengths), most) for index, most in zip(read.indices, whole, strict=True)]
+                    found[stage.name] = list(map(max, found[stage.name], reach))
+        return found
+
+    def cycles(self, sizes: Sequence[int]) -> float:
+        target, extents = self.script.target, self.extents(sizes)
+        held = sum(prod(extents[stage.name]) * stage.dtype.bytes for stage in self.tiles)
+        slowdown = 1 if held <= target.l1_bytes * 3 // 4 else 1.15 + 2 * max(held / target.l2_bytes - 0.6, 0)
+        task = sum(self._stage_cycles(stage, extents[stage.name], slowdown) for stage in self.stages)
+        tasks = prod(map(parts, self.whole, sizes))
+        filled = prod(self.whole) / (tasks * prod(sizes))
+        # Threads never run in step, so one of them waits for a part of a task at the end.
+        rounds = parts(tasks, self.script.threads) + 0.25 * (self.script.threads > 1)
+        return task * rounds * (1 + filled) / 2
+
+    def _stage_cycles(self, stage: Stage, extents: list[int], slowdown: float) -> float:
+        target, depth = self.script.target, depth_of(stage)
+        if contraction := self.contractions.get(stage.name):
+            rows = extents[contraction.rows[-1]] if contraction.rows else 1
+            in_blocks = extents[-1] < extents_of(stage)[stage.rank - 1]
+            tile = best_tile(
+                target,
+                self.script.lanes(stage),
+                rows,
+                extents[-1],
+                depth,
+                exact=in_blocks,
+                passing=passing_registers(stage),
+            )
+            panels = prod(extents[axis] for axis in contraction.batch) * extents[-1] * depth * stage.dtype.bytes
+            reload = panels / (target.l2_rate if panels < target.l2_bytes // 4 else target.memory_rate) / 2
+            return prod(extents[:-1]) // rows * tile.cycles + reload * (panels > target.l1_bytes // 2)
+        vectors = prod(extents) * depth / target.lanes
+        rows = prod(extents[:-1]) + 4 * prod(extents[:-2])
+        return vectors * self.work[stage.name] / 2 * slowdown + rows * _CYCLES_TO_START_A_ROW + _CYCLES_TO_START_A_STAGE
+
+    def best_sizes(self) -> list[int]:
+        """The best block met while shrinking the axis that costs least each time, or else the outermost one."""
+        found = []
+        for tried in (self.shared, 1):
+            sizes = [1 if axis in self.batch else extent for axis, extent in enumerate(self.whole)]
+            found.append((self.cycles(sizes), sizes))
+            while options := [option for axis in range(self.shared) if (option := self._shrunk(sizes, axis))]:
+                found.append(min(((self.cycles(x), x) for x in options[:tried]), key=lambda pair: pair[0]))
+                sizes = found[-1][1]
+        return min(found, key=lambda pair: pair[0])[1]
+
+    def _shrunk(self, sizes: list[int], axis: int) -> list[int] | None:
+        unit, whole = self.units[axis], self.whole[axis]
+        count = parts(whole, sizes[axis])
+        while sizes[axis] > unit:
+            count += 1 if count < 4 else count // 4 // 2 * 2 or 1
+            if (size := parts(parts(whole, count), unit) * unit) < sizes[axis]:
+                return [*sizes[:axis], size, *sizes[axis + 1 :]]
+        return None
+
+    def factor(self, axis: int, sizes: Sequence[int]) -> IndexLike:
+        """Where rows have a length that is only known at the call, so is the number of them in a block."""
+        aligned = [stage for stage in self.stages if stage.name in self.script.kernel.aligned]
+        row_bytes = sum(
+            (product(x.extent for x in stage.all_axes[self.shared :]) * stage.dtype.bytes for stage in aligned), ZERO
+        )
+        has_rows = any(stage.name in self.contractions for stage in aligned)
+        if has_rows and self.lead.shape[axis].value is None and axis not in self.batch:
+            return parts(min(sizes[axis], _MOST_DYNAMIC_TILES * self.units[axis]), self.units[axis]) * self.units[axis]
+        if row_bytes.value is not None or self.contractions:
+            return sizes[axis]
+        if axis < self.shared - 1:
+            return 1
+        return minimum(maximum((ZERO + self.script.target.l1_bytes) // row_bytes, 1), _MOST_DYNAMIC_ROWS)
+
+
+def _instructions_a_point(stage: Stage, script: Script) -> float:
+    """Those that limit its speed: conditions are settled by cutting loops, and a window's loads are shared."""
+    if isinstance(stage.body, When):
+        inside = stage.body.args[1]
+        in_place = isinstance(inside, Read) and inside.source.name in script.nest.by_name
+        return 0.2 if in_place else 3 + instructions(inside)
+    if stage.reducer and any(sliding_axes(stage, read) for read in stage.reads):
+        return 0.4 + max(instructions(stage.body), 1)
+    return len(stage.reads) + instructions(stage.body)
+
+
+def _reach(index: Index, lengths: dict[Axis, int]) -> int:
+    """How many values a subscript takes over a box with these lengths."""
+    reach = 1
+    for axis, length in lengths.items():
+        stride = index.stride(axis)
+        reach += (length - 1) * (1 if stride is None else abs(estimate(stride)))
+    return reach

@@ -1,0 +1,147 @@
+"""The innermost tile of a stage: which axis is a vector, and which are unrolled around it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from einfuse._backends.contraction import MOST_ROWS, Contraction, best_tile, passing_registers
+from einfuse._backends.script import (
+    Script,
+    address_of,
+    depth_of,
+    even_size,
+    extents_of,
+    is_constant,
+    parts,
+    stride_of,
+)
+from einfuse._expr.index import Index
+from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
+from einfuse._tensor.patterns import instructions, is_long_chain, switch_axes, tested_axes
+
+_LONGEST_UNROLLED_WINDOW = 8
+_MOST_ROWS_WITH_POINTERS = 8  # rows a run-time stride apart each take an address register
+_CACHE_WAY, _MOST_ROWS_IN_A_SET = 4096, 6  # rows so many bytes apart share one set of the first-level cache
+CHAINS = 4  # vectors whose long chains of instructions run side by side
+_TOTALS = 8  # independent sums that keep two pipelines of latency four busy
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` along the axis `row`, by `width` along the axis `vector`; either axis may be absent.
+
+    The axes in `switches` are unrolled whole, which settles the body's conditions on them.
+    """
+
+    vector: int | None = None
+    width: int = 1
+    row: int | None = None
+    rows: int = 1
+    switches: tuple[int, ...] = ()
+
+
+def tile_for(script: Script, names: Sequence[str], extents: Sequence[int]) -> Tile:
+    """One tile for stages of one shape, decided by the first reduction among them. `extents` are of its output axes."""
+    stages = [script.stage(name) for name in names]
+    reductions = [stage for stage in stages if stage.reducer is not None]
+    for stage in reductions:
+        if contraction := Contraction.of(stage):
+            return contraction_tile(script, stage, contraction, extents)
+    if reductions:
+        return _reduction_tile(script, reductions[0], [*extents, *extents_of(reductions[0])[reductions[0].rank :]])
+    return _elementwise_tile(script, stages, extents)
+
+
+def contraction_tile(script: Script, stage: Stage, contraction: Contraction, extents: Sequence[int]) -> Tile:
+    row = contraction.rows[-1] if contraction.rows else None
+    strides = [address_of(stage.reads[n]).stride(stage.axes[row]) for n in contraction.streams if row is not None]
+    most_rows = MOST_ROWS
+    if any(stride is None or stride.value is None for stride in strides) or stage.size.value is None:
+        most_rows = _MOST_ROWS_WITH_POINTERS
+    elif any(stride and stride.value and not stride.value * stage.dtype.bytes % _CACHE_WAY for stride in strides):
+        most_rows = _MOST_ROWS_IN_A_SET
+    rows = 1 if row is None else extents[row]
+    columns = extents[stage.rank - 1]
+    in_blocks = columns < extents_of(stage)[stage.rank - 1]
+    best = best_tile(
+        script.target,
+        script.lanes(stage),
+        rows,
+        columns,
+        depth_of(stage),
+        most_rows,
+        in_blocks,
+        passing=passing_registers(stage),
+    )
+    return Tile(stage.rank - 1, best.width, row, best.rows)
+
+
+def _addresses(script: Script, stage: Stage) -> tuple[list[Index], Index]:
+    """Those of the reads that cannot be rearranged for free, and that of the store."""
+    store = script.nest[stage.name].store
+    written = store.address if store else flatten(indices_of(stage.axes), row_major_strides(stage.shape))
+    return [address_of(read) for read in stage.reads if not is_constant(read)], written
+
+
+def _access_cost(stride: int, lanes: int) -> float:
+    return 0.2 if stride == 0 else stride if stride <= 4 else 1.5 * lanes
+
+
+def _reduction_tile(script: Script, stage: Stage, extents: Sequence[int]) -> Tile:
+    lanes, (reads, written) = script.lanes(stage), _addresses(script, stage)
+    depth, work = prod(extents[stage.rank :]), 1 + instructions(stage.body)
+
+    def cost(axis: int) -> float:
+        """For each point of the stage."""
+        var, vectors = stage.all_axes[axis], parts(extents[axis], lanes) / extents[axis]
+        each = vectors * (work + sum(_access_cost(stride_of(address, var), lanes) for address in reads))
+        finish = 8 if axis >= stage.rank else vectors * _access_cost(stride_of(written, var), lanes)
+        return each + finish / depth
+
+    vector = min(reversed(range(len(extents))), key=cost)
+    vectors = parts(extents[vector], lanes)
+    if vector >= stage.rank:
+        return Tile(vector, lanes * min(vectors, CHAINS if work < 8 or is_long_chain(stage.body) else 2))
+    others = [axis for axis in range(stage.rank) if axis != vector and extents[axis] > 1]
+    window = extents[-1] if is_window(stage) else 0
+    if window and others:
+        # Neighbouring outputs share loads; a row of weights stays in registers, and the inputs pass through.
+        room = min(script.target.registers - window - 2, script.target.registers * 5 // 8)
+        return Tile(vector, lanes, others[-1], even_size(extents[others[-1]], max(min(room, 16), 4)))
+    width = min(vectors, _TOTALS if work < 8 else 2)
+    if others and width < 4 and work < 8:
+        return Tile(vector, lanes * width, others[-1], even_size(extents[others[-1]], _TOTALS // 2 // width * 2))
+    return Tile(vector, lanes * width)
+
+
+def is_window(stage: Stage) -> bool:
+    """Whether the innermost reduction axis is short enough to unroll whole."""
+    extent = stage.reduce_axes[-1].extent.value
+    return extent is not None and 0 < extent <= _LONGEST_UNROLLED_WINDOW
+
+
+def _elementwise_tile(script: Script, stages: Sequence[Stage], extents: Sequence[int]) -> Tile:
+    lead = stages[-1]
+    store = script.nest[lead.name].store
+    accesses = [_addresses(script, stage) for stage in stages]
+    choosing = [axis for axis in switch_axes(lead) if len(stages) == 1 and stride_of(accesses[-1][1], axis) != 1]
+    switches = tuple(map(lead.axes.index, choosing[-2:]))
+    free = [
+        axis for axis in range(lead.rank) if axis not in switches and not (store and lead.axes[axis] in store.serial)
+    ]
+    if not free:
+        return Tile(switches=switches)
+    lanes, work = script.target.lanes, sum(instructions(stage.body) for stage in stages)
+    reads = [address for addresses, _ in accesses for address in addresses]
+    contiguous = [axis for axis in free if stride_of(accesses[-1][1], lead.axes[axis]) == 1 and extents[axis] > 1]
+    vector = contiguous[-1] if contiguous else free[-1]
+    if not contiguous and work < 16:
+        return Tile(switches=switches)
+    crossing = [address for address in reads if stride_of(address, lead.axes[vector]) > 4]
+    for row in reversed(free):
+        if extents[row] > 1 and any(stride_of(address, lead.axes[row]) == 1 for address in crossing):
+            return Tile(vector, lanes, row, min(lanes, extents[row]), switches)
+    vectors = 1
+    if not switches and not any(stage.axes[vector] in tested_axes(stage.body) for stage in stages):
+        vectors = CHAINS if any(is_long_chain(stage.body) for stage in stages) else 2 if work < 16 else 1
+    return Tile(vector, lanes * vectors, switches=switches)

@@ -1,0 +1,1 @@
+"""The back end for CUDA and OpenCL, which differ only in dialect."""
