@@ -218,7 +218,7 @@ def _folded(stage: Stage) -> Tensor:
     work, operands = points(stage).value, stage.operands
     if work is None or work > _LONGEST_FOLD or not all(isinstance(operand, Constant) for operand in operands):
         return stage
-    if len(stage.body.vars) > len(axes_in(stage.body)):
+    if len(stage.body.vars) > len(axes_in(stage.body)) or any(axis.extent.value is None for axis in stage.all_axes):
         return stage
     if stage.size.hi > max(_SMALL_CONSTANT, 5 * sum(operand.size.hi for operand in operands)):
         return stage
