@@ -44,6 +44,42 @@ def test_operators_match_numpy(shapes):
         assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
 
 
+def test_comparisons_are_elementwise():
+    def program(x, y):
+        return [x * (x == y), x != y, (x < y) | (0 >= x), ~(x > 1) & (x <= y), integers(4, 3) == x]  # noqa: SIM300
+
+    a, b = integers(4, 3), integers(3)
+    outputs = einfuse.compile(program(ops.input("x", ["n", 3]), ops.input("y", [3])))(a, b)
+    for got, want in zip(outputs, program(a, b), strict=True):
+        assert_array_equal(got, want, strict=True)
+
+
+def test_sizes_are_equal_by_value_or_cannot_be_compared():
+    x, y = ops.input("x", ["n", "k"]), ops.input("y", ["n", "k"])
+    assert x.shape == y.shape and x.shape[0] + 1 != x.shape[0]
+    with pytest.raises(einfuse.Error, match="not known until the call"):
+        assert x.shape[0] == 3
+
+
+def test_a_literal_beside_a_double_keeps_its_digits():
+    x = ops.input("x", [1], "float64")
+    texts = ["x[N] * 0.1", "-0.1 + x[N] * 0", "x[N].call(`min`, [0.1])", "(x[N] / 10 == 0.1).cast(`float64`)"]
+    results = einfuse.compile([ops.einstein(f"y[N] = {text}", x=x) for text in texts])(np.ones(1))
+    assert np.ravel(results).tolist() == [0.1, -0.1, 0.1, 1]
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("float32", 10), ("float64", 22)])
+def test_logarithms_are_exact_at_powers_of_their_base(dtype, most):
+    x, limits = ops.input("x", ["n"], dtype), np.finfo(dtype)
+    module = einfuse.compile([ops.einstein(f"y[N] = x[N].call(`{name}`)", x=x) for name in ("log2", "log10")])
+    twos, tens = np.arange(limits.minexp, limits.maxexp), np.arange(-most, most + 1)
+    assert_array_equal(module(np.ldexp(1, twos, dtype=dtype))[0], twos)
+    assert_array_equal(module(np.array([f"1e{n}" for n in tens]).astype(dtype))[1], tens)
+    values = np.array([0, -1, np.inf, np.nan, 1.0001, *np.geomspace(1e-30, 1e30, 1000)], dtype)
+    with np.errstate(all="ignore"):
+        assert_allclose(module(values), [f(values.astype(float)) for f in (np.log2, np.log10)], rtol=3 * limits.eps)
+
+
 def test_one_compile_serves_every_size():
     module = einfuse.compile(ops.softmax(ops.input("x", ["n", "k"])))
     for shape in [(0, 3), (1, 1), (67, 13)]:

@@ -4,7 +4,8 @@ import math
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import UnsupportedError
-from einfuse._expr.build import apply, bitcast, cast, const, select
+from einfuse._expr.build import apply, bitcast, cast, const, index_value, lookup, select
+from einfuse._expr.index import as_index
 from einfuse._expr.scalar import Expr
 from einfuse._ops.scalars import add, div, mul, sub
 
@@ -13,10 +14,34 @@ _ERFC = (
     0.1521693576, -0.7201504233, 1.2489759, -0.8185341708, 0.02035610457,
     -0.05186826626, 0.05253616182, 0.3829236137, 0.9990605399, -1.265468765,
 )  # fmt: skip
+_LOG10_2_HIGH, _LOG10_2_LOW = 1233 / 4096, 4.605038981195214e-06
 
 
 def rsqrt(x: Expr) -> Expr:
     return div(1, apply("sqrt", x))
+
+
+def _exponent_and_rest(x: Expr) -> tuple[Expr, Expr]:
+    """`n` and `log(m)` such that `x = 2**n * m`, with `m` between the square roots of 1/2 and 2."""
+    integer, shift = DType(f"int{x.dtype.bits}"), x.dtype.precision - 1
+    is_tiny = apply("lt", x, 2.0**-64)  # so that subnormals have an exponent too
+    bits = bitcast(select(is_tiny, mul(x, 2.0**64), x), integer)
+    n = apply("shr", sub(bits, bitcast(const(math.sqrt(0.5), x.dtype), integer)), shift)
+    is_ordinary = apply("and", apply("lt", 0, x), apply("lt", x, math.inf))
+    rest = select(is_ordinary, bitcast(sub(bits, apply("shl", n, shift)), x.dtype), x)
+    return sub(cast(cast(n, DType.INT32), x.dtype), mul(cast(is_tiny, x.dtype), 64)), apply("log", rest)
+
+
+def log2(x: Expr) -> Expr:
+    """Exact at the powers of 2."""
+    n, rest = _exponent_and_rest(x)
+    return add(n, mul(rest, 1 / math.log(2)))
+
+
+def log10(x: Expr) -> Expr:
+    """Exact at the powers of 10. The first part of log10(2) has few bits, so its product is not rounded."""
+    n, rest = _exponent_and_rest(x)
+    return add(mul(n, _LOG10_2_HIGH), add(mul(n, _LOG10_2_LOW), mul(rest, 1 / math.log(10))))
 
 
 def erfc(x: Expr) -> Expr:
@@ -48,6 +73,12 @@ def atan2(y: Expr, x: Expr) -> Expr:
     a, b = apply("abs", y), apply("abs", x)
     angle = select(apply("eq", a, b), mul(cast(apply("ne", a, 0), x.dtype), math.pi / 4), apply("atan", div(a, b)))
     return copy_sign(select(sign_bit(x), sub(math.pi, angle), angle), y)
+
+
+def checked_divisor(b: Expr) -> Expr:
+    """An integer, which fails the run as an index out of range does if it is 0."""
+    one = lookup(select(apply("eq", b, 0), const(2, DType.INT64), 1), as_index(2))
+    return mul(b, cast(index_value(one), b.dtype))
 
 
 def truncated_divide(a: Expr, b: Expr) -> Expr:

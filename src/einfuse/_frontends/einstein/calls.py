@@ -10,6 +10,7 @@ from einfuse._expr.build import apply, select
 from einfuse._expr.scalar import Const, Expr
 from einfuse._frontends.einstein import values
 from einfuse._frontends.einstein.values import Value
+from einfuse._ops import arithmetic
 
 
 def _normcdf(x: Expr) -> Expr:
@@ -40,8 +41,8 @@ _FLOAT: dict[str, tuple[int, Callable[..., Expr]]] = {
     "sigmoid": (1, lambda x: apply("div", 1, apply("add", 1, apply("exp", apply("neg", x))))),
     "normcdf": (1, _normcdf),
     "exp2": (1, partial(apply, "pow", 2)),
-    "log2": (1, lambda x: apply("div", apply("log", x), math.log(2))),
-    "log10": (1, lambda x: apply("div", apply("log", x), math.log(10))),
+    "log2": (1, arithmetic.log2),
+    "log10": (1, arithmetic.log10),
     "pow": (2, partial(apply, "pow")),
     "fmod": (2, partial(apply, "rem")),
     "fmax": (2, partial(_skipping_nan, "max")),

@@ -135,6 +135,8 @@ def _unary(op: ast.AST, x: Value) -> Value:
     if isinstance(op, ast.Invert):
         return values.logical("not", x)
     if isinstance(op, ast.USub):
+        if x.digits is not None:
+            return values.literal(0 - x.digits)
         return values.arithmetic("sub", values.literal(0), x, x.dtype)
     raise ProgramError("unary + is not available")
 

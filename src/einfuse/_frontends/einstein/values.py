@@ -33,12 +33,16 @@ _LOOKUP_DEPTH = 4
 
 @dataclass(frozen=True)
 class Value:
-    """`index` is the value without wrapping, if that is an index. `risky` says that a read in it may need a guard."""
+    """`index` is the value without wrapping, if that is an index. `risky` says that a read in it may need a guard.
+
+    `digits` is a float literal as it was written, for use beside a float64.
+    """
 
     expr: Expr
     index: Index | None = None
     risky: bool = False
     depth: int = 0
+    digits: float | None = None
 
     @property
     def dtype(self) -> DType:
@@ -51,6 +55,8 @@ class Value:
         return index if index is not None and (_fits(index, self.dtype) or _is_modest(index, self.dtype)) else None
 
     def to(self, dtype: DType) -> Expr:
+        if dtype is DType.FLOAT64 and self.digits is not None:
+            return build.const(self.digits, dtype)
         return build.cast(self.expr, dtype)
 
     def truth(self) -> Expr:
@@ -78,7 +84,8 @@ def literal(number: int | float, dtype: DType | None = None) -> Value:
     """An integer that int32 cannot hold is an int64, so that no digit is lost before a cast."""
     if dtype is None and isinstance(number, int):
         dtype = DType.INT32 if _fits(as_index(number), DType.INT32) else DType.INT64
-    dtype = dtype or DType.FLOAT32
+    if dtype is None:
+        return Value(build.const(number, DType.FLOAT32), digits=number)
     if not dtype.is_float and not dtype.lowest - 1 < number < dtype.highest + 1:
         raise ProgramError(f"{number} does not fit {dtype}")
     return derive(build.const(float(number) if dtype.is_float else int(number), dtype))

@@ -46,6 +46,17 @@ class Size:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __eq__(self, other: object) -> bool:
+        """Only the same size is known to be equal; of any other, only the call can tell."""
+        if not isinstance(other, Size | int):
+            return NotImplemented
+        if (difference := (self._index - index_of(other)).value) is None:
+            raise ProgramError(f"whether {self} equals {other} is not known until the call")
+        return difference == 0
+
+    def __hash__(self) -> int:
+        return hash(self._index)
+
     def __bool__(self) -> NoReturn:
         raise ProgramError(f"the size {self} is not known until the call, so Python cannot branch on it")
 

@@ -20,7 +20,7 @@ Axes = int | Sequence[int] | None
 
 
 class Tensor:
-    """A value in a program that has yet to be compiled. Operators broadcast as NumPy's do, but never change a type."""
+    """A value in a program that has yet to be compiled. Operators broadcast as NumPy's do, but widen only bool."""
 
     __array_ufunc__ = None  # so that `array + tensor` comes here too
 
@@ -81,6 +81,36 @@ class Tensor:
     def __rtruediv__(self, other: Operand) -> Tensor:
         return pointwise("div", other, self)
 
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else pointwise("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else pointwise("ne", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return pointwise("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return pointwise("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return pointwise("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return pointwise("le", other, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return pointwise("and", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return pointwise("or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return pointwise("not", self)
+
+    __rand__, __ror__ = __and__, __or__
+    __hash__ = object.__hash__
+
     def __matmul__(self, other: Tensor | Array) -> Tensor:
         return applied("matmul", contractions.matmul, self, other)
 
@@ -119,15 +149,19 @@ def applied(name: str, make: Callable[..., ir.Tensor], *operands: object, sizes:
 
 
 def pointwise(operator: str, *operands: Operand) -> Tensor:
-    """A scalar operator on each element. Numbers and sizes take the type of the tensors."""
+    """A scalar operator on each element. Numbers, sizes and truth values take the type of the other tensors."""
     typed = [operand.dtype for operand in operands if isinstance(operand, Tensor | np.ndarray)]
     if not typed:
         raise ProgramError(f"{operator} needs a tensor among its operands")
-    dtype = DType.of(typed[0])
+    dtype = DType.of(next((kind for kind in typed if kind != np.bool_), typed[0]))
     if operator == "div" and not dtype.is_float:
         raise ProgramError(f"/ needs floats, not {dtype}; convert with astype")
     tensors = [x if isinstance(x, Tensor | np.ndarray) else _scalar(x, dtype) for x in operands]
-    return applied(operator, lambda g, *xs: broadcast.apply(g, operator, *xs), *tensors)
+
+    def make(g: Pinning, *xs: ir.Tensor) -> ir.Tensor:
+        return broadcast.apply(g, operator, *(broadcast.cast(g, x, dtype) if x.dtype is DType.BOOL else x for x in xs))
+
+    return applied(operator, make, *tensors)
 
 
 def axes_in(x: Tensor, axis: Axes) -> list[int]:
