@@ -11,7 +11,7 @@ from einfuse._schedule.nest import Kind, Nest, Site
 from einfuse._schedule.steps import Annotate, ComputeAt, ComputeWith, Reorder, Split, Step
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Stage, flatten, row_major_strides, tensor_of
-from einfuse._tensor.kernel import Kernel, Param
+from einfuse._tensor.kernel import Kernel
 from einfuse._tensor.patterns import estimate
 
 _DRIFT = 0.04
@@ -96,10 +96,6 @@ def stride_of(address: Index, axis: Axis) -> int:
     """The estimated distance, in elements, between the addresses at neighbouring points of an axis."""
     stride = address.stride(axis)
     return IRREGULAR if stride is None else abs(estimate(stride))
-
-
-def is_constant(read: Read) -> bool:
-    return isinstance(read.source, Param) and read.source.constant and not read.indices[0].lookups
 
 
 def extents_of(stage: Stage) -> list[int]:

@@ -48,13 +48,13 @@ class _Cutter:
 
     def group(self, group: Group, members: list[Stage]) -> Kernel:
         aligned = [stage for stage in members if stage in group.aligned]
-        lead = next((stage for stage in aligned if stage in self.layouts.columns), aligned[-1])
+        lead = next((stage for stage in aligned if stage in self.layouts.roles), aligned[-1])
         loops = sorted(range(group.shared), key=lambda x: self.layouts[lead].order.index(group.aligned[lead][x]))
         stages, stores = list[Stage](), {}
         for old in members:
             first = [group.aligned[old][x] for x in loops] if old in group.aligned else []
             order = first + [axis for axis in self.layouts[old].order if axis not in first]
-            column = old.axes[self.layouts.columns[old]] if old in self.layouts.columns else None
+            column = old.axes[self.layouts.roles[old].column] if old in self.layouts.roles else None
             reduced = self.layouts.reduction_order(old, column)
             axes, reduce_axes = (
                 make_axes(old.shape[axis] for axis in order),

@@ -5,14 +5,18 @@ Every other stage follows its largest operand, so transposes vanish into address
 """
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod
 from einfuse._expr.scalar import Op, Read, postorder
-from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, indices_of, tensor_of
-from einfuse._tensor.patterns import column_axes, consumers_of, estimate, reduced_reads
+from einfuse._tensor.contraction import Roles, columns_of, contraction_of
+from einfuse._tensor.ir import Program, Scatter, Stage, Tensor, indices_of, tensor_of
+from einfuse._tensor.patterns import consumers_of, estimate
 
-_LONGEST_WINDOW = 16
+_LONGEST_WINDOW = 16  # taps
+_PACKING, _REORDERING = 0.3, 0.25  # of a product's time: copying its panels, and storing it in another order
+_ROWS_TO_TRANSPOSE = 16  # whose products take as long as transposing their panel
 _CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of the first-level cache
 
 
@@ -38,7 +42,7 @@ class Layouts:
 
     def __init__(self, program: Program, lanes: int) -> None:
         self.lanes = lanes
-        self.columns: dict[Tensor, int] = {}
+        self.roles: dict[Tensor, Roles] = {}
         self._layouts: dict[Tensor, Layout] = {}
         consumers, results = consumers_of(program.tensors), {output.tensor for output in program.outputs}
         copies: dict[Tensor, Stage] = {}
@@ -46,9 +50,9 @@ class Layouts:
             if not isinstance(stage, Stage):
                 continue
             order = self._order(stage)
-            if stage not in self.columns:
+            if stage not in self.roles:
                 order = tuple(sorted(order, key=_axes_in_words(stage, consumers[stage]).__contains__))
-            if stage in results and stage in self.columns and order[-1] != stage.rank - 1:
+            if stage in results and stage in self.roles and order[-1] != stage.rank - 1:
                 copies[stage] = Stage(stage.name, stage.axes, stage[indices_of(stage.axes)], origins=stage.origins)
             if stage not in results or stage in copies:
                 self._layouts[stage] = Layout.of(stage, order, _padding(stage, order, consumers[stage]))
@@ -98,29 +102,28 @@ class Layouts:
         return order
 
     def _order(self, stage: Stage) -> tuple[int, ...]:
-        column = self._column(stage)
-        if column is None:
+        if (roles := self._cheapest_roles(stage)) is None:
             return tuple(map(stage.axes.index, self.by_memory(stage, stage.axes)))
-        self.columns[stage] = stage.axes.index(column)
+        self.roles[stage], column = roles, stage.axes[roles.column]
         others = self.by_memory(stage, tuple(axis for axis in stage.axes if axis is not column), column)
         return tuple(map(stage.axes.index, [*others, column]))
 
-    def _column(self, stage: Stage) -> Axis | None:
-        """The axis that is cheapest to make a vector, if this is a contraction with enough reuse to pay for packing."""
-        costs = {}
-        for place, axis in enumerate(column_axes(stage)):
-            reads = [read for read in reduced_reads(stage) if axis in read.vars]
-            constant = all(isinstance(read.source, Constant) for read in reads)
-            rows = 1
-            for other in stage.axes:
-                rows *= estimate(other.extent) if all(other not in read.vars for read in reads) else 1
-            if not constant and rows < 2:
-                continue
-            extent = max(estimate(axis.extent), 1)
+    def _cheapest_roles(self, stage: Stage) -> Roles | None:
+        """If this is a contraction with enough reuse to pay for packing, with the column that makes the best vector."""
+        if (found := contraction_of(stage)) is None:
+            return None
+
+        def cost(roles: Roles) -> float:
+            """As a multiple of the product's own time."""
+            axis = stage.axes[roles.column]
+            extent, rows = max(estimate(axis.extent), 1), prod(estimate(stage.shape[row]) for row in roles.rows)
             waste = -(-extent // self.lanes) * self.lanes / extent
-            packing = 0.0 if constant else 0.3 + (0 if all(self.stride(r, axis) == 1 for r in reads) else 16 / rows)
-            costs[axis] = waste + packing + (0 if axis is stage.axes[-1] else 0.25) - place / 1000
-        return min(costs, key=costs.__getitem__, default=None)
+            transposes = any(self.stride(read, axis) != 1 for read in roles.panels)
+            packing = 0 if roles.has_weights else _PACKING + transposes * _ROWS_TO_TRANSPOSE / max(rows, 1)
+            return waste + packing + _REORDERING * (axis is not stage.axes[-1])
+
+        options = (found.roles(stage.axes.index(axis)) for axis in reversed(found.columns))
+        return min(filter(None, options), key=cost, default=None)
 
 
 def _axes_in_words(stage: Stage, consumers: list[Tensor]) -> set[int]:
@@ -140,5 +143,5 @@ def _padding(stage: Stage, order: tuple[int, ...], consumers: list[Tensor]) -> i
     subscripts = [read.indices[order[-1]] for consumer in consumers for read in consumer.reads if read.source is stage]
     if any(isinstance(atom, FloorDiv | Mod) for index in subscripts for atom in index.atoms()):
         return 0
-    contracted = any(isinstance(consumer, Stage) and column_axes(consumer) for consumer in consumers)
+    contracted = any(map(columns_of, consumers))
     return ALIGNMENT // stage.dtype.bytes * contracted

@@ -12,6 +12,7 @@ from einfuse._expr.scalar import Read
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
 from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._tensor.contraction import contraction_of, epilogue_of
 from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
     estimate,
@@ -19,8 +20,6 @@ from einfuse._tensor.patterns import (
     instructions,
     modest_estimate,
     points,
-    reduced_reads,
-    sliding_axes,
 )
 
 _MOST_STAGES, _MOST_INSTRUCTIONS = 24, 4000
@@ -84,12 +83,12 @@ class _Fuser:
     def _is_padding_for(self, producer: Stage, consumer: Stage) -> bool:
         private = self.partition.consumers[producer] == [consumer] and producer not in self.partition.results
         reads = [read for read in consumer.reads if read.source is producer]
-        windows = any(sliding_axes(consumer, read) for read in reads) or len(reads) > _FEWEST_TAPS
+        found = contraction_of(consumer)
+        windows = (found is not None and any(map(found.slides, reads))) or len(reads) > _FEWEST_TAPS
         return private and windows and producer.reducer is None and has_conditions(producer.body)
 
     def _is_epilogue(self, producer: Stage, consumer: Stage) -> bool:
-        finishes = producer.reducer is not None and consumer.reducer is None and producer.size is consumer.size
-        return finishes and len(self.partition.consumers[producer]) == 1
+        return epilogue_of(producer, self.partition.consumers[producer], in_order=False) is consumer
 
     def _try_edge(self, producer: Stage, consumer: Stage) -> None:
         a, b = self.partition.group_of[producer], self.partition.group_of[consumer]
@@ -107,9 +106,9 @@ class _Fuser:
 
         The window's tasks can be cut by channel, which repeats nothing, or by rows, which repeats a few.
         """
-        contractions = [stage for stage in a.stages if stage in self.layouts.columns]
+        contractions = [stage for stage in a.stages if stage in self.layouts.roles]
         one_shape = all(stage.rank == group.shared for group in (a, b) for stage in group.aligned)
-        if len(contractions) != 1 or not one_shape or any(stage in self.layouts.columns for stage in b.stages):
+        if len(contractions) != 1 or not one_shape or any(stage in self.layouts.roles for stage in b.stages):
             return False
         (core,) = contractions
         depth = estimate(points(core)) // max(estimate(core.size), 1)
@@ -121,7 +120,7 @@ class _Fuser:
 
     def _against_chaining(self, a: Group, b: Group, alignment: Alignment) -> str:
         """Contractions run best alone, so two share a kernel only if what passes between would leave the cache."""
-        sides = [[stage for stage in group.stages if stage in self.layouts.columns] for group in (a, b)]
+        sides = [[stage for stage in group.stages if stage in self.layouts.roles] for group in (a, b)]
         for group, contractions in zip((a, b), sides, strict=True):
             for stage in contractions:
                 if stage in group.attached and self._pixels(stage) < _PIXELS_FOR_A_HALO * self.threads:
@@ -137,15 +136,14 @@ class _Fuser:
             return "its borders would be computed twice" * (max(map(_bytes, passed), default=0) < room * _SHARED_CACHE)
         return "it stays in cache until the next kernel" * (max(map(_bytes, passed), default=0) < room // 4)
 
-    def _panels(self, stage: Stage) -> list[Read]:
-        column = stage.axes[self.layouts.columns[stage]]
-        return [read for read in reduced_reads(stage) if column in read.vars]
+    def _panels(self, stage: Stage) -> tuple[Read, ...]:
+        return self.layouts.roles[stage].panels
 
     def _has_weights(self, stage: Stage) -> bool:
         return any(isinstance(read.source, Constant) for read in self._panels(stage))
 
     def _loses_batch(self, stage: Stage, before: tuple[int, ...], after: tuple[int, ...]) -> bool:
-        lost = [stage.axes[axis] for axis in before if axis not in after and axis != self.layouts.columns[stage]]
+        lost = [stage.axes[axis] for axis in before if axis not in after and axis != self.layouts.roles[stage].column]
         return not self._has_weights(stage) and any(axis in read.vars for axis in lost for read in self._panels(stage))
 
     def _refusal(self, a: Group, b: Group) -> str:
@@ -155,7 +153,7 @@ class _Fuser:
         alignment = self.partition.alignment(a, b)
         if alignment is None:
             return "its reader needs overlapping windows of it"
-        contractions = [stage for stage in alignment if stage in self.layouts.columns]
+        contractions = [stage for stage in alignment if stage in self.layouts.roles]
         if all(len(axes) == stage.rank for stage, axes in alignment.items()):
             reason = self._against_tiles(alignment, contractions)
         else:
@@ -203,7 +201,7 @@ class _Fuser:
         """Each block of rows passes over all of a contraction's other operand, which must therefore stay in cache."""
         weights = 0
         for stage in contractions:
-            column = stage.axes[self.layouts.columns[stage]]
+            column = stage.axes[self.layouts.roles[stage].column]
             panels = self._panels(stage)
             shared = [stage.axes[axis] for axis in alignment[stage]]
             rows = [axis for axis in shared if all(axis not in read.vars for read in panels)]
@@ -245,7 +243,7 @@ class _Fuser:
             return
         static = all(points(stage).value is not None for stage in producer.stages)
         work = sum(points(stage).hi * (1 + instructions(stage.body)) for stage in producer.stages)
-        plain = not any(stage in self.layouts.columns for stage in consumer.stages)
+        plain = not any(stage in self.layouts.roles for stage in consumer.stages)
         if static and plain and work <= _TINY_WORK and self.partition.only_feeds(producer, consumer):
             self.partition.attach(producer, consumer)
 

@@ -8,9 +8,10 @@ from einfuse._expr.index import Index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, Source, postorder, reads_in
 from einfuse._rewrite.affine import inlined, is_fixed
+from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.control import Rebuilder
 from einfuse._tensor.ir import Constant, Program, Reducer, Stage, Tensor, tensor_of
-from einfuse._tensor.patterns import axes_in, column_axes, has_conditions, instructions, sliding_axes
+from einfuse._tensor.patterns import axes_in, has_conditions, instructions
 
 _FEWEST_WEIGHTS = 1 << 12
 _MOST_INSTRUCTIONS = 12
@@ -56,7 +57,7 @@ def is_compressed(operand: Expr, stage: Stage) -> bool:
         return False
     if any(index.lookups for node in postorder([operand]) for index in node.indices):
         return False
-    is_plain = bool(column_axes(stage)) and not any(sliding_axes(stage, read) for read in stage.reads)
+    is_plain = (found := contraction_of(stage)) is not None and not found.windows
     is_small = sum(x.size.hi * x.dtype.bytes for x in sources) <= _WORTHWHILE * count * operand.dtype.accumulator.bytes
     is_large = count >= _FEWEST_WEIGHTS and all(axis.extent.value for axis in axes_in(operand))
     return is_plain and is_small and is_large and instructions(operand) <= _MOST_INSTRUCTIONS

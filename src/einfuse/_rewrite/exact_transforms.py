@@ -16,9 +16,9 @@ from einfuse._expr.index import Axis
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read
 from einfuse._rewrite.toom_cook import matrices_at
+from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import Constant, Stage, indices_of, tensor_of
-from einfuse._tensor.patterns import sliding_axes
 
 _POINTS = (0, 1, -1, 2, -2)
 _LARGEST_ELEMENT = 255  # the operands of a pair are differences of two bytes
@@ -34,7 +34,11 @@ def unpaired(stage: Stage) -> Stage | None:
             pairs = [x for x in stage.reduce_axes if any(index is x.index * 2 for index in low.indices)]
         case _:
             return None
-    if len(pairs) != 1 or not isinstance(words.source, Constant) or not sliding_axes(stage, low):
+    if (
+        len(pairs) != 1
+        or not isinstance(words.source, Constant)
+        or not ((x := contraction_of(stage)) and x.slides(low))
+    ):
         return None
     (pair,), axes = pairs, [axis for axis in stage.all_axes if axis in words.vars and axis not in pairs]
     channel = Axis("channel", pair.extent * 2)

@@ -11,15 +11,14 @@ from einfuse._expr.index import Axis, FloorDiv, Index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Read, When, postorder, reads_in
 from einfuse._rewrite.rewriter import Form, Rewriter
+from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Program, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
-    column_axes,
     consumers_of,
     estimate,
     has_conditions,
     instructions,
     points,
-    sliding_axes,
     switch_axes,
 )
 
@@ -88,13 +87,6 @@ def _guarded_reads(tensor: Tensor) -> set[Read]:
     return set(reads_in(tensor.body)) - set(eager)
 
 
-def _is_tiled(tensor: Tensor) -> bool:
-    """Whether this is a reduction that uses its operands many times, and so keeps a tile of totals in registers."""
-    if not isinstance(tensor, Stage) or tensor.reducer is None:
-        return False
-    return bool(column_axes(tensor)) or any(sliding_axes(tensor, read) for read in tensor.reads)
-
-
 def _chains(program: Program) -> dict[Tensor, _Chain]:
     consumers = consumers_of(program.tensors)
     chains: dict[Tensor, _Chain] = {}
@@ -109,13 +101,13 @@ def _chains(program: Program) -> dict[Tensor, _Chain]:
                     finishes |= alike and chains[operand].finishes_reduction
                 else:
                     streams += 2 * estimate(operand.size) > estimate(stage.size)
-                    finishes |= alike and private and _is_tiled(operand)
+                    finishes |= alike and private and contraction_of(operand) is not None
             chains[stage] = _Chain(cost, streams, finishes)
     return chains
 
 
 def _should_inline(stage: Tensor, chain: _Chain, uses: list[_Use]) -> bool:
-    if len(uses) > _MOST_COPIES or any(_is_tiled(use.host) and _repeats(stage, use) for use in uses):
+    if len(uses) > _MOST_COPIES or any(contraction_of(use.host) and _repeats(stage, use) for use in uses):
         return False
     if len(uses) == 1 and not _repeats(stage, use := uses[0]):
         plain = isinstance(use.host, Stage) and use.host.reducer is None and use.host.size is stage.size

@@ -15,11 +15,12 @@ from einfuse._expr import build
 from einfuse._expr.build import apply, cast
 from einfuse._expr.index import ONE, ZERO, Axis, Index, ceil_div, minimum
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr, Op, Read
+from einfuse._expr.scalar import Expr, Read
 from einfuse._rewrite.affine import Affine, affine_of, is_fixed, is_zero
+from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.control import Rebuilder
 from einfuse._tensor.ir import Program, Reducer, Stage, Tensor, indices_of, make_axes, tensor_of
-from einfuse._tensor.patterns import column_axes, estimate, sliding_axes
+from einfuse._tensor.patterns import estimate
 
 _MOST_TERMS = (1 << 31) // 255**2  # whose sum cannot leave int32
 _ROWS_TO_STORE_WIDE = 32  # with fewer, loading weights takes longer than widening them
@@ -63,19 +64,17 @@ def _rewritten(stage: Stage, dot: str) -> Stage | None:
     if stage.reducer is not Reducer.SUM:
         return None
     stage = stage.with_body(Mapper({axis: ZERO for axis in stage.all_axes if axis.extent is ONE}).expr(stage.body))
-    body, terms = stage.body, prod(axis.extent.hi for axis in stage.reduce_axes)
-    if not (isinstance(body, Op) and body.name == "mul") or not column_axes(stage):
+    found, terms = contraction_of(stage), prod(axis.extent.hi for axis in stage.reduce_axes)
+    if not (found and found.columns and found.factors):
         return None
     if stage.dtype is not _INT32 and (stage.dtype is not DType.FLOAT32 or terms > _MOST_TERMS):
         return None
-    x, w = (_Operand.of(arg, stage) for arg in body.args)
+    x, w = (_Operand.of(arg, stage) for arg in found.factors)
     if x is None or w is None or any(axis.extent.value in (None, 0) for axis in stage.reduce_axes):
         return None
     if is_fixed(tensor_of(x.read)):
         x, w = w, x
-    slides = {
-        var for index in x.read.indices if not index.vars.isdisjoint(sliding_axes(stage, x.read)) for var in index.vars
-    }
+    slides = {tap for window in found.windows if window.read is x.read for tap in window.taps}
     free = [axis for axis in stage.reduce_axes if axis not in slides and axis in x.read.vars and axis in w.read.vars]
     if not free or (axis := max(free, key=lambda axis: axis.extent.hi)).extent.hi < 2:
         return None

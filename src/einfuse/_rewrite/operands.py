@@ -9,8 +9,9 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, postorder, reads_in
 from einfuse._rewrite.compressed import is_compressed
 from einfuse._rewrite.rewriter import Form, Rewriter
-from einfuse._tensor.ir import Program, Stage
-from einfuse._tensor.patterns import axes_in, column_axes, consumers_of, has_conditions, instructions, sliding_axes
+from einfuse._tensor.contraction import columns_of, contraction_of
+from einfuse._tensor.ir import Program, Stage, Tensor
+from einfuse._tensor.patterns import axes_in, consumers_of, has_conditions, instructions
 
 _CHEAP = 6
 
@@ -34,7 +35,7 @@ def separate_operands(program: Program, keep_halves: bool = False) -> Program:
             dtype, operand = operand.dtype, operand.args[0] if widens else operand
             value, position = _over_windows(operand, stage)
             repeated = len(position) < len(stage.all_axes) and (
-                len(position) < len(axes_in(operand)) or column_axes(stage)
+                len(position) < len(axes_in(operand)) or columns_of(stage)
             )
             if operand.args and operand.sources and repeated and not operand.vars.isdisjoint(stage.reduce_axes):
                 axes = tuple(position)
@@ -93,9 +94,6 @@ def privatize_windows(program: Program) -> Program:
     return rewriter.run(rule)
 
 
-def _slides_over(reader: object, operand: Stage) -> bool:
-    return (
-        isinstance(reader, Stage)
-        and not column_axes(reader)
-        and all(sliding_axes(reader, read) for read in reader.reads if read.source is operand)
-    )
+def _slides_over(reader: Tensor, operand: Stage) -> bool:
+    found = contraction_of(reader)
+    return bool(found and not found.columns and all(found.slides(x) for x in reader.reads if x.source is operand))

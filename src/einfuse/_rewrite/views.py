@@ -5,9 +5,9 @@ from einfuse._expr.index import ONE, ZERO, Index, Var
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Const, Expr, Op, Read
 from einfuse._rewrite.rewriter import Form, Rewriter
+from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.elements import read_tensor
 from einfuse._tensor.ir import Program, Reducer, Stage
-from einfuse._tensor.patterns import column_axes
 
 _MOST_ATOMS_IN_A_VIEW = 64
 
@@ -41,12 +41,10 @@ def _is_view(body: Expr) -> bool:
 
 def _without_scales(stage: Stage) -> tuple[Expr, float]:
     """`sum((a * 0.35) * (b * 0.35))` -> `sum(a * b)` and 0.1225, so that the operands need no pass of their own."""
-    body, factor, operands = stage.body, 1.0, []
-    if stage.reducer is not Reducer.SUM or not stage.dtype.is_float or not column_axes(stage):
-        return body, factor
-    if not (isinstance(body, Op) and body.name == "mul"):
-        return body, factor
-    for operand in body.args:
+    found, factor, operands = contraction_of(stage), 1.0, []
+    if not (found and found.columns and found.factors and stage.dtype.is_float):
+        return stage.body, factor
+    for operand in found.factors:
         if isinstance(operand, Read) and isinstance(source := operand.source, Stage) and source.reducer is None:
             match source.body:
                 case Op(name="mul", args=(Read() as value, Const(value=scale))) if 2**-6 <= scale <= 2**6:

@@ -17,6 +17,7 @@ from functools import cached_property
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, Index
+from einfuse._tensor.contraction import epilogue_of
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel, Param, Store
 
@@ -203,6 +204,13 @@ class Nest:
 
     def readers(self, name: str) -> list[Block]:
         return [block for block in self.blocks if any(operand.name == name for operand in block.stage.operands)]
+
+    def finished_by(self, name: str) -> list[Stage]:
+        """The reductions in scratch whose epilogue this stage is."""
+        sources = [self.by_name[x.name] for x in self[name].stage.operands if x.name in self.by_name]
+        return [
+            x.stage for x in sources if not x.store and epilogue_of(x.stage, [y.stage for y in self.readers(x.name)])
+        ]
 
     def attached(self, site: Site) -> list[Block]:
         return [block for block in self.blocks if block.site == site]

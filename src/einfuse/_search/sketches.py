@@ -8,12 +8,13 @@ import random
 from dataclasses import dataclass
 from math import prod
 
-from einfuse._backends.script import Loops, Script, address_of, even_size, is_constant, parts, stride_of
+from einfuse._backends.script import Loops, Script, address_of, even_size, parts, stride_of
 from einfuse._schedule.nest import Block, Kind, Nest, Site
 from einfuse._schedule.steps import CacheWrite, ComputeAt, Inline, Pack, Rfactor, Step
 from einfuse._search.task import Task
-from einfuse._tensor.ir import Stage, indices_of
-from einfuse._tensor.patterns import column_axes, has_conditions, instructions, reduced_reads, switch_axes
+from einfuse._tensor.contraction import columns_of, is_constant, reduced_reads
+from einfuse._tensor.ir import Stage
+from einfuse._tensor.patterns import has_conditions, instructions, switch_axes
 
 _FEW_RESULTS_A_THREAD = 16
 _LONG_REDUCTION = 2048
@@ -83,7 +84,7 @@ class _Sketch:
             axis = max(range(stage.rank, len(extents)), key=lambda axis: min(extents[axis], runs))
             unit = 64 if axis == len(extents) - 1 else 1
             self.script.add(Rfactor(stage.name, axis, parts(extents[axis], runs * unit) * unit, f"{stage.name}_runs"))
-        elif block.store is not None and column_axes(stage) and self.chance(0.3):
+        elif block.store is not None and columns_of(stage) and self.chance(0.3):
             self.script.add(CacheWrite(stage.name, f"{stage.name}_cache"))
 
     def _schedule(self, block: Block) -> None:
@@ -95,7 +96,7 @@ class _Sketch:
             if self.is_together and self.rows in sites and self.chance(0.9):
                 site = self.rows
             self.script.add(ComputeAt(stage.name, site.stage, site.loop))
-        cores = self._finished_by(stage) if self.chance(0.9) else []
+        cores = self.script.nest.finished_by(stage.name) if self.chance(0.9) else []
         self.done.update(core.name for core in cores)
         loops, is_root = Loops(self.script, stage.name), self.script.nest[stage.name].site is None
         tiling = self._tiling(cores[0] if cores else stage, is_root)
@@ -111,25 +112,13 @@ class _Sketch:
             self._inner(Loops(self.script, core.name), tiling, is_guest=True)
         self._inner(loops, tiling, is_guest=False)
 
-    def _finished_by(self, stage: Stage) -> list[Stage]:
-        """The reductions that only this stage reads, element for element."""
-        nest = self.script.nest
-        sources = [nest.by_name[x.name] for x in stage.operands if x.name in nest.by_name]
-        return [
-            source.stage
-            for source in (sources if stage.rank and not stage.reducer else ())
-            if source.stage.reducer and not source.store and source.stage.shape == stage.shape
-            if len(nest.readers(source.name)) == 1
-            and {read.indices for read in stage.reads if read.source.name == source.name} == {indices_of(stage.axes)}
-        ]
-
     def _length(self, unit: int, most: int) -> int:
         """A multiple of `unit` that cuts `most` about evenly, of any order of magnitude."""
         count = parts(most, unit)
         return even_size(most, unit * round(count ** min(max(self.rng.uniform(-0.2, 1.3), 0), 1)), unit)
 
     def _vector_axis(self, stage: Stage, extents: list[int]) -> int | None:
-        packable = column_axes(stage)
+        packable = columns_of(stage)
 
         def cost(place: int) -> float:
             axis = stage.all_axes[place]
@@ -152,7 +141,7 @@ class _Sketch:
                 registers[row] = min(rng.randint(1 + most // count // 3, most // count), extents[row])
             registers.pop(vector, None)
             registers[vector] = count * lanes
-        has_reuse = bool(column_axes(stage))
+        has_reuse = bool(columns_of(stage))
         levels = [{axis: registers.get(axis, 1) for axis in spatial}]
         for _ in range(rng.choice([1, 1, 2] if has_reuse and is_root else [0, 0, 1] if not is_root else [0, 1, 1])):
             levels.insert(0, {axis: self._length(levels[0][axis], extents[axis]) for axis in spatial})

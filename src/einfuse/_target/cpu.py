@@ -24,6 +24,7 @@ class Target:
     fma_rate: int = 2
     fma_latency: int = 4
     load_rate: int = 2
+    issue_width: int = 4
     l2_rate: int = 24  # bytes
     memory_rate: int = 4  # bytes, from the shared cache or beyond
 

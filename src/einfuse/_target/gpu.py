@@ -23,6 +23,13 @@ class Gpu:
     most_threads: int = 1024
     shared_bytes: int = 48 * KIB  # what CUDA lets a kernel declare
     has_tensor_cores: bool = False  # that multiply 16 x 16 by 16 x 8 halves
+    # For the cost model, a multiprocessor is a core whose vectors are warps. Rates are per cycle.
+    lanes: int = WARP
+    fma_rate: int = 4
+    l1_bytes: int = 32 * KIB  # what a block can keep in shared memory and registers
+    l2_bytes: int = 256 * KIB  # its share of the second level
+    l2_rate: int = 32
+    memory_rate: int = 12
 
     @property
     def has_shuffles(self) -> bool:

@@ -50,6 +50,8 @@ class Reducer(enum.Enum):
 class Tensor:
     """An array of `shape` and `dtype`. Subscripting gives the expression that reads one element."""
 
+    constant = False  # whether its elements are known at compile time
+
     def __init__(self, name: str, shape: Iterable[IndexLike], dtype: DType) -> None:
         self.name, self.dtype, self.serial = name, dtype, next(_serials)
         self.shape: Shape = tuple(map(as_index, shape))
@@ -91,6 +93,8 @@ class Reserve(Input):
 
 class Constant(Tensor):
     """Known at compile time. The array is never written to, and may be a strided view."""
+
+    constant = True
 
     def __init__(self, name: str, array: Array) -> None:
         super().__init__(name, array.shape, DType.of(array.dtype))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from einfuse._expr.build import cost_of
 from einfuse._expr.index import Axis, Index, Size, product
-from einfuse._expr.scalar import Expr, NonNeg, Op, Read, When, postorder
+from einfuse._expr.scalar import Expr, NonNeg, Op, When, postorder
 from einfuse._tensor.ir import Stage, Tensor
 
 TYPICAL_SIZE = 64
@@ -65,37 +65,6 @@ def switch_axes(stage: Stage) -> list[Axis]:
     if instructions(stage.body) <= _CHEAP_CHOICE:
         return []
     return [axis for axis in stage.axes if axis in tested and 0 < (axis.extent.value or 0) <= _LONGEST_SWITCH]
-
-
-def reduced_reads(stage: Stage) -> list[Read]:
-    """The reads that change along the reduction."""
-    return [read for read in stage.reads if not read.vars.isdisjoint(stage.reduce_axes)]
-
-
-def sliding_axes(stage: Stage, read: Read) -> set[Axis]:
-    """The output axes along which the read is a window: they share a subscript with a reduction axis, and overlap."""
-    found = set()
-    for index in read.indices:
-        reach = sum(
-            abs(estimate(stride)) * (estimate(axis.extent) - 1)
-            for axis in stage.reduce_axes
-            if (stride := index.stride(axis)) is not None
-        )
-        found |= {
-            axis
-            for axis in stage.axes
-            if axis in index.vars and (stride := index.stride(axis)) is not None and abs(estimate(stride)) <= reach
-        }
-    return found
-
-
-def column_axes(stage: Stage) -> list[Axis]:
-    """Where a contraction's register tile can be a vector: some operand ignores the axis, and none slides on it."""
-    reads = reduced_reads(stage)
-    sliding = {axis for read in reads for axis in sliding_axes(stage, read)}
-    return [
-        axis for axis in stage.axes if axis not in sliding and 0 < sum(axis in read.vars for read in reads) < len(reads)
-    ]
 
 
 def consumers_of(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:

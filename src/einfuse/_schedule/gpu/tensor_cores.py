@@ -8,10 +8,11 @@ from einfuse._base.dtypes import DType
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import Axis, as_index
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr, Op, Read
+from einfuse._expr.scalar import Expr, Read
 from einfuse._schedule.gpu.placement import Placed
 from einfuse._schedule.nest import Kind
 from einfuse._target.gpu import WARP
+from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Stage
 
 DEPTH = 16
@@ -31,12 +32,8 @@ class Operands:
 
 def half_factors(stage: Stage) -> list[Read]:
     """The two reads, if the stage adds up products of halves of one type in float32; else none."""
-    body = stage.body
-    if not (isinstance(body, Op) and body.name == "mul" and body.dtype is DType.FLOAT32):
-        return []
-    reads = [x.args[0] for x in body.args if isinstance(x, Op) and x.name == "cast" and isinstance(x.args[0], Read)]
-    alike = len(reads) == 2 and reads[0].dtype is reads[1].dtype and reads[0].dtype.is_half
-    return [read for read in reads if alike and isinstance(read, Read)]
+    reads = found.operands if (found := contraction_of(stage)) and stage.dtype is DType.FLOAT32 else ()
+    return list(reads) if reads and reads[0].dtype is reads[1].dtype and reads[0].dtype.is_half else []
 
 
 def operands_of(placed: Placed, threads: Sequence[Axis]) -> Operands:

@@ -2,12 +2,12 @@
 
 from math import prod
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.cpu.schedule.panels import is_worth_packing, turn_of
 from einfuse._backends.cpu.schedule.tiles import contraction_tile
 from einfuse._backends.script import Loops, Script, address_of, depth_of, even_size, extents_of, parts, stride_of
 from einfuse._expr.index import Index, IndexLike, as_index, ceil_div, maximum, product
 from einfuse._schedule.nest import Kind, Site
+from einfuse._tensor.contraction import Roles
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import estimate
 
@@ -25,17 +25,17 @@ class Blocking:
     outermost reduction axis goes in blocks of that many too. `depth` counts the steps of all that share the tile.
     """
 
-    def __init__(self, script: Script, stage: Stage, contraction: Contraction, depth: int) -> None:
-        self.stage, self.contraction = stage, contraction
+    def __init__(self, script: Script, stage: Stage, roles: Roles, depth: int) -> None:
+        self.stage, self.roles = stage, roles
         target, extents = script.target, extents_of(stage)
-        self.tile = tile = contraction_tile(script, stage, contraction, extents)
-        self.rows = rows = prod(extents[axis] for axis in contraction.rows)
-        columns, batch = extents[stage.rank - 1], prod(extents[axis] for axis in contraction.batch)
-        dynamic = any(stage.shape[axis].value is None for axis in contraction.rows)
+        self.tile = tile = contraction_tile(script, stage, roles, extents)
+        self.rows = rows = prod(extents[axis] for axis in roles.rows)
+        columns, batch = extents[stage.rank - 1], prod(extents[axis] for axis in roles.batch)
+        dynamic = any(stage.shape[axis].value is None for axis in roles.rows)
 
         column_bytes = stage.dtype.bytes * depth
-        row_bytes, panel_bytes = max(column_bytes // _overlap(stage, contraction), 1), column_bytes * tile.width
-        weight_bytes = column_bytes * columns * (batch if contraction.constant else 1)
+        row_bytes, panel_bytes = max(column_bytes // _overlap(stage, roles), 1), column_bytes * tile.width
+        weight_bytes = column_bytes * columns * (batch if roles.has_weights else 1)
         self.resident = weight_bytes <= target.l2_bytes // 4 and (dynamic or rows > columns)
         # Beside the block, the cache holds the panel in use and the one being fetched.
         room = target.l1_bytes // 2 if self.resident else target.l2_bytes * 3 // 4 - 2 * panel_bytes
@@ -46,7 +46,7 @@ class Blocking:
 
         self.steps: int | None = None
         starved = most < (_ROWS_TO_HIDE_A_PANEL if dynamic else min(rows, _ROWS_TO_HIDE_A_PANEL))
-        if depth == depth_of(stage) and weight_bytes > target.l2_bytes and _strides_far(stage, contraction, rows):
+        if depth == depth_of(stage) and weight_bytes > target.l2_bytes and _strides_far(stage, roles, rows):
             # The panels are read where they lie: a few of their rows at a time, each from end to end.
             self.steps, most = max(_STEPS_A_SWEEP * extents[stage.rank] // depth, 1), rows
         elif starved and not self.resident and rows > tile.rows and _SHORTEST_CUT_DEPTH < depth == depth_of(stage):
@@ -57,7 +57,7 @@ class Blocking:
         most = max(most, tile.rows if self.resident else _ROWS_TO_HIDE_A_PANEL * 2 // 3)
 
         # There must be tasks for every thread however few the rows turn out to be.
-        rows = prod(estimate(stage.shape[axis], 1) for axis in contraction.rows) if dynamic else rows
+        rows = prod(estimate(stage.shape[axis], 1) for axis in roles.rows) if dynamic else rows
         self.blocks = max(parts(rows, most), 1)
         self.is_one_block = self.rows <= most
         by_rows = self.blocks > 1 or (rows > 2 * columns and batch < script.threads)
@@ -68,7 +68,7 @@ class Blocking:
     def _cut(self, rows: int) -> tuple[int, IndexLike]:
         """The axis and the size along it, for blocks of about so many rows. Blocks along an axis are equal."""
         axis, size = -1, 1
-        for axis in reversed(self.contraction.rows):
+        for axis in reversed(self.roles.rows):
             extent, unit = self.stage.shape[axis], self.tile.rows if axis == self.tile.row else 1
             if extent.value is None:
                 tiles = ceil_div(extent, unit)
@@ -91,7 +91,7 @@ class Blocking:
         return (along * min(repeats, _MOST_SIMULATED))[:_MOST_SIMULATED]
 
     def open_block(self, loops: Loops) -> Site | None:
-        for axis in self.contraction.rows:
+        for axis in self.roles.rows:
             if axis == self.axis:
                 loops.cut(axis, self.size, Kind.PARALLEL)
                 break
@@ -101,17 +101,17 @@ class Blocking:
     def turn(self, stage: Stage) -> tuple[Index, Index]:
         """The number of a register tile within its block, and how many there are."""
         sizes = [1 if axis < self.axis else self.size if axis == self.axis else n for axis, n in enumerate(stage.shape)]
-        return turn_of(stage, self.contraction, self.tile, sizes)
+        return turn_of(stage, self.roles, self.tile, sizes)
 
 
-def _strides_far(stage: Stage, contraction: Contraction, rows: int) -> bool:
-    read = stage.reads[contraction.panels[0]]
+def _strides_far(stage: Stage, roles: Roles, rows: int) -> bool:
+    read = roles.panels[0]
     step = stride_of(address_of(read), stage.reduce_axes[-1]) * stage.dtype.bytes
-    return not is_worth_packing(stage, read, contraction, rows) and step >= _FAR
+    return not is_worth_packing(stage, read, roles, rows) and step >= _FAR
 
 
-def _overlap(stage: Stage, contraction: Contraction) -> int:
+def _overlap(stage: Stage, roles: Roles) -> int:
     """How many rows share each element of the streamed operand, as they do in a window."""
-    read, extents = stage.reads[contraction.streams[0]], extents_of(stage)
+    read, extents = roles.streams[0], extents_of(stage)
     touched = prod(extent for axis, extent in zip(stage.all_axes, extents, strict=True) if axis in read.vars)
     return max(round(touched / max(estimate(tensor_of(read).size), 1)), 1)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.cpu.schedule.one_row import row_count, with_one
 from einfuse._backends.cpu.schedule.phases import LONG_ROW, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
@@ -13,6 +12,7 @@ from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, ZERO, Index, maximum, minimum, product
 from einfuse._schedule.steps import Step, replay
 from einfuse._target.cpu import Target
+from einfuse._tensor.contraction import product_of
 from einfuse._tensor.kernel import Kernel
 
 
@@ -66,7 +66,7 @@ def _wants_phases(kernel: Kernel, threads: int) -> Index:
     if not kernel.shared:
         return ONE
     aligned = [stage for stage in kernel.stages if stage.name in kernel.aligned]
-    if threads == 1 or any(map(Contraction.of, aligned)):
+    if threads == 1 or any(map(product_of, aligned)):
         return ZERO
     rows, length = product(aligned[-1].shape[: kernel.shared]), ZERO
     for stage in aligned:
@@ -81,7 +81,7 @@ def _schedule_fused(script: Script) -> None:
     attached = [stage.name for stage in kernel.stages if stage.name not in kernel.aligned]
     one_shape = all(stage.rank == kernel.shared for stage in aligned)
     reductions = [stage for stage in aligned if stage.reducer is not None]
-    contractions = [found for stage in reductions if (found := Contraction.of(stage))]
+    contractions = [found for stage in reductions if (found := product_of(stage))]
     alike = len({(found.rows, found.batch) for found in contractions}) == 1
     if one_shape and alike and len(contractions) == len(reductions) <= 2:
         schedule_product(script, kernel.aligned, attached)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.cpu.schedule.tiles import CHAINS, Tile, is_window
-from einfuse._backends.script import Loops, Script, address_of, extents_of, is_constant, stride_of
+from einfuse._backends.script import Loops, Script, address_of, extents_of, stride_of
 from einfuse._expr.index import Axis
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack
+from einfuse._tensor.contraction import is_constant, product_of
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions, is_long_chain
 
@@ -80,7 +80,7 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
     products = tile.rows * max(tile.width // loops.script.lanes(stage), 1)
     if across:
         loops.cut(last, tile.width)
-    elif is_window(stage) and not Contraction.of(stage) and not loops.script.nest[stage.name].hints:
+    elif is_window(stage) and not product_of(stage) and not loops.script.nest[stage.name].hints:
         if tile.row is not None:
             loops.take(tile.row, Kind.UNROLL)
         loops.take(last, Kind.UNROLL)

@@ -5,9 +5,9 @@ Packing those operands then costs more than the product, so that size gets a sch
 
 from dataclasses import replace
 
-from einfuse._backends.contraction import Contraction
 from einfuse._expr.index import ONE, Axis, Index, Size, Var, product
 from einfuse._expr.mapper import Mapper
+from einfuse._tensor.contraction import product_of
 from einfuse._tensor.ir import Stage, Tensor
 from einfuse._tensor.kernel import Kernel, Store, handle
 
@@ -15,7 +15,7 @@ from einfuse._tensor.kernel import Kernel, Store, handle
 def row_count(kernel: Kernel) -> Size | None:
     """The size that counts the rows of a contraction whose packed operand grows with another size."""
     for stage in kernel.stages:
-        if (found := Contraction.of(stage)) and not found.constant:
+        if (found := product_of(stage)) and not found.has_weights:
             rows = product(stage.axes[axis].extent for axis in found.rows).atom
             lengths = product(axis.extent for axis in stage.all_axes[stage.rank - 1 :])
             if isinstance(rows, Size) and rows.index.lo <= 1 and lengths.vars - {rows}:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.cpu.schedule.tiles import Tile
 from einfuse._backends.script import Script, address_of, stride_of
 from einfuse._base.limits import ALIGNMENT
@@ -11,6 +10,7 @@ from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div,
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind, Site
 from einfuse._schedule.steps import Pack, Prefetch
+from einfuse._tensor.contraction import Roles
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.kernel import Param
 from einfuse._tensor.patterns import has_conditions
@@ -18,29 +18,29 @@ from einfuse._tensor.patterns import has_conditions
 _ROWS_TO_REPAY_A_COPY = 48
 
 
-def is_worth_packing(stage: Stage, read: Read, contraction: Contraction, rows: int) -> bool:
+def is_worth_packing(stage: Stage, read: Read, roles: Roles, rows: int) -> bool:
     """Constants are always packed; other panels if they are strided or used by many rows."""
     contiguous = stride_of(address_of(read), stage.axes[stage.rank - 1]) == 1
-    return contraction.constant or not contiguous or rows >= _ROWS_TO_REPAY_A_COPY
+    return roles.has_weights or not contiguous or rows >= _ROWS_TO_REPAY_A_COPY
 
 
-def pack_panels(script: Script, name: str, contraction: Contraction, tile: Tile, rows: int) -> list[str]:
+def pack_panels(script: Script, name: str, roles: Roles, tile: Tile, rows: int) -> list[str]:
     """Returns the new stages."""
     stage, packs = script.stage(name), []
-    for number in contraction.panels if not has_conditions(stage.body) else ():
-        read = stage.reads[number]
-        if is_worth_packing(stage, read, contraction, rows):
-            outer = [axis for axis in contraction.batch if stage.axes[axis] in read.vars]
+    for read in roles.panels if not has_conditions(stage.body) else ():
+        number = script.stage(name).reads.index(read)
+        if is_worth_packing(stage, read, roles, rows):
+            outer = [axis for axis in roles.batch if stage.axes[axis] in read.vars]
             inner = [axis for axis in range(stage.rank, len(stage.all_axes)) if stage.all_axes[axis] in read.vars]
             packs.append(f"{name}_{number}")
             script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), tile.width, len(outer)))
     return packs
 
 
-def turn_of(stage: Stage, contraction: Contraction, tile: Tile, sizes: Sequence[IndexLike]) -> tuple[Index, Index]:
+def turn_of(stage: Stage, roles: Roles, tile: Tile, sizes: Sequence[IndexLike]) -> tuple[Index, Index]:
     """The number of a register tile among those of a block of these sizes, and how many there are."""
     turn, turns = ZERO, ONE
-    for axis in contraction.rows:
+    for axis in roles.rows:
         size, unit = as_index(sizes[axis]), tile.rows if axis == tile.row else 1
         count = ceil_div(size, unit)
         turn, turns = turn * count + stage.axes[axis].index % size // unit, turns * count

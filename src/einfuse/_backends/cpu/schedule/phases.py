@@ -5,13 +5,13 @@ Each large stage is a root, and a reduction with few results is done in two phas
 
 from math import prod
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.single import schedule_inside, schedule_root
 from einfuse._backends.script import Script, extents_of, parts
 from einfuse._expr.index import IndexLike, ceil_div, maximum
 from einfuse._schedule.nest import Block, Site
 from einfuse._schedule.steps import Inline, Rfactor
+from einfuse._tensor.contraction import product_of
 from einfuse._tensor.patterns import axes_in, instructions, points
 
 LONG_ROW = 1 << 15  # elements from which a row is worth sharing among threads
@@ -24,7 +24,7 @@ def schedule_phases(script: Script) -> None:
     _recompute_cheap_stages(script)
     for stage in [block.stage for block in script.nest.blocks]:
         few = stage.size.value is None or stage.size.value < 4 * script.threads
-        if stage.reducer is not None and few and points(stage).hi >= LONG_ROW and not Contraction.of(stage):
+        if stage.reducer is not None and few and points(stage).hi >= LONG_ROW and not product_of(stage):
             _factor(script, stage.name)
     sites: dict[str, Site | None] = {}
     for block in reversed(script.nest.blocks):
@@ -34,7 +34,7 @@ def schedule_phases(script: Script) -> None:
             assert site is not None
             script.place(block.name, site, 0)
             schedule_inside(script, [block.name], [1] * block.stage.rank)
-        elif Contraction.of(block.stage):
+        elif product_of(block.stage):
             schedule_product(script, [block.name], [])
         else:
             sites[block.name] = schedule_root(script, [block.name])

@@ -9,7 +9,6 @@ If even a few rows are too long for the cache, the reduction is cut too, and tot
 from collections.abc import Sequence
 from math import prod
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.cpu.schedule.blocking import Blocking
 from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._backends.cpu.schedule.panels import pack_panels, prefetch_panels, prefetch_tile
@@ -17,6 +16,7 @@ from einfuse._backends.cpu.schedule.single import schedule_at
 from einfuse._backends.cpu.schedule.tiles import Tile
 from einfuse._backends.script import Loops, Script, depth_of, even_size, extents_of, makespan, parts
 from einfuse._schedule.nest import Kind, Site
+from einfuse._tensor.contraction import product_of
 from einfuse._tensor.patterns import estimate
 
 _BLOCKS_A_THREAD = 8  # with so many, blocks alone share the work evenly
@@ -24,7 +24,7 @@ _BLOCKS_A_THREAD = 8  # with so many, blocks alone share the work evenly
 
 def schedule_product(script: Script, names: Sequence[str], attached: Sequence[str]) -> None:
     """`names` have one shape, and some of them are contractions; `attached` are computed for their operands."""
-    cores = {name: found for name in names if (found := Contraction.of(script.stage(name)))}
+    cores = {name: found for name in names if (found := product_of(script.stage(name)))}
     core = max(cores, key=lambda name: prod(extents_of(script.stage(name))))
     blocking = Blocking(script, script.stage(core), cores[core], sum(depth_of(script.stage(name)) for name in cores))
     packs = {name: pack_panels(script, name, cores[name], blocking.tile, blocking.rows) for name in cores}
@@ -37,9 +37,9 @@ def schedule_product(script: Script, names: Sequence[str], attached: Sequence[st
     else:
         block_site, panel_site = _direct(loops, names, blocking)
         for name in cores:
-            if cores[name].constant and not blocking.resident:
+            if cores[name].has_weights and not blocking.resident:
                 prefetch_panels(script, name, packs[name], blocking.tile, *blocking.turn(script.stage(name)))
-    computed = [pack for name in cores if not cores[name].constant for pack in packs[name]]
+    computed = [pack for name in cores if not cores[name].has_weights for pack in packs[name]]
     for name in reversed([*attached, *computed]):
         schedule_at(script, name, panel_site if name in computed else None if computed else block_site)
 
@@ -55,7 +55,7 @@ def _direct(loops: Loops, names: Sequence[str], blocking: Blocking) -> tuple[Sit
     if (site := loops.site) and blocking.streams_its_result:
         prefetch_tile(loops.script, site, blocking.tile)
     fill_tile(loops, blocking.tile, names[:-1], blocking.stage.rank)
-    return block_site if plenty else None, panel_site if blocking.is_one_block and blocking.contraction.batch else None
+    return block_site if plenty else None, panel_site if blocking.is_one_block and blocking.roles.batch else None
 
 
 def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, packs: list[str]) -> None:
@@ -72,7 +72,7 @@ def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, 
         if own is not loops:
             script.place(name, site, stage.rank)
         if name == core:
-            for axis in blocking.contraction.batch:
+            for axis in blocking.roles.batch:
                 own.take(axis)
             own.cut(stage.rank, blocking.steps)
             cut_vector(own, tile)
@@ -83,7 +83,7 @@ def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, 
             open_tiles(own, flat)
             cut_vector(own, flat)
             fill_tile(own, flat)
-    if blocking.contraction.constant:
+    if blocking.roles.has_weights:
         stage, depth = script.stage(core), depth_of(stage)
         steps = blocking.steps * depth // extents_of(stage)[stage.rank]
         # After a group's last panel comes the next block of steps in its first.

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from math import prod
 
-from einfuse._backends.contraction import Contraction, best_tile, passing_registers
 from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._backends.cpu.schedule.panels import pack_panels, prefetch_panels, turn_of
 from einfuse._backends.cpu.schedule.single import schedule_at
 from einfuse._backends.cpu.schedule.tiles import tile_for
 from einfuse._backends.script import Loops, Script, depth_of, extents_of, parts
+from einfuse._cost.micro_kernel import best_micro_kernel, temporary_registers
 from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, product
 from einfuse._expr.scalar import Read, When
 from einfuse._schedule.nest import Kind, Site
-from einfuse._tensor.ir import Stage, indices_of
-from einfuse._tensor.patterns import estimate, has_conditions, instructions, modest_estimate, sliding_axes
+from einfuse._tensor.contraction import contraction_of, product_of
+from einfuse._tensor.ir import Stage
+from einfuse._tensor.patterns import estimate, instructions, modest_estimate
 
 Extents = dict[str, list[int]]  # for each stage, those of its output axes within one block
 _CYCLES_TO_START_A_STAGE = 40
@@ -41,16 +42,16 @@ def schedule_rows(script: Script, shared: int) -> None:
             script.place(names[-1], site, shared)
         packs, weights = [], {}
         for name in names:
-            if contraction := Contraction.of(script.stage(name)):
+            if contraction := product_of(script.stage(name)):
                 rows = prod(extents_of(script.stage(name))[axis] for axis in contraction.rows)
                 made = pack_panels(script, name, contraction, tile, rows)
-                packs += [] if contraction.constant else made
+                packs += [] if contraction.has_weights else made
                 if (
-                    contraction.constant
+                    contraction.has_weights
                     and extents[name][-1] < extents_of(script.stage(name))[script.stage(name).rank - 1]
                 ):
                     weights[name] = (contraction, made)
-        if any(Contraction.of(kernel_stage) for kernel_stage in kernel.stages if kernel_stage.name in names):
+        if any(product_of(kernel_stage) for kernel_stage in kernel.stages if kernel_stage.name in names):
             cut_vector(own, tile)
             open_tiles(own, tile)
         else:
@@ -74,16 +75,10 @@ def _clusters(script: Script) -> list[list[str]]:
     """Each stage, after the reduction that it alone finishes, if there is one: they share a register tile."""
     nest, clusters = script.nest, {}
     for block in nest.blocks:
-        stage, clusters[block.name] = block.stage, [block.name]
-        for read in stage.reads if stage.reducer is None and stage.rank and not has_conditions(stage.body) else ():
-            source = nest.by_name.get(read.source.name)
-            if source is None or source.stage.reducer is None or source.store or len(nest.readers(source.name)) > 1:
-                continue
-            once = [other.indices for other in stage.reads if other.source is read.source] == [indices_of(stage.axes)]
-            mates = [nest[name].stage for name in clusters[block.name][:-1]]
-            alike = all(Contraction.of(mate) and Contraction.of(source.stage) for mate in mates)
-            if once and alike and source.stage.shape == stage.shape:
-                clusters[block.name].insert(-1, clusters.pop(source.name)[0])
+        cluster = clusters[block.name] = [block.name]
+        for core in nest.finished_by(block.name):
+            if all(product_of(nest[mate].stage) and product_of(core) for mate in cluster[:-1]):
+                cluster.insert(-1, clusters.pop(core.name)[0])
     return list(clusters.values())
 
 
@@ -97,7 +92,7 @@ class _BlockModel:
         self.whole = extents_of(self.lead)[:shared]
         if modest_estimate(self.lead.size) < estimate(self.lead.size):
             self.whole = [max(estimate(extent, 1), 1) for extent in self.lead.shape[:shared]]
-        self.contractions = {stage.name: found for stage in self.stages if (found := Contraction.of(stage))}
+        self.contractions = {stage.name: found for stage in self.stages if (found := product_of(stage))}
         # The stages that take cache: a reduction stays in registers, and what is padded lies inside its padding.
         padded = {x.name for stage in self.stages if isinstance(stage.body, When) for x in stage.operands}
         self.tiles = [stage for stage in self.stages if stage.reducer is None and stage.name not in padded]
@@ -154,14 +149,14 @@ class _BlockModel:
         if contraction := self.contractions.get(stage.name):
             rows = extents[contraction.rows[-1]] if contraction.rows else 1
             in_blocks = extents[-1] < extents_of(stage)[stage.rank - 1]
-            tile = best_tile(
+            tile = best_micro_kernel(
                 target,
                 self.script.lanes(stage),
                 rows,
                 extents[-1],
                 depth,
                 exact=in_blocks,
-                passing=passing_registers(stage),
+                temporaries=temporary_registers(stage),
             )
             panels = prod(extents[axis] for axis in contraction.batch) * extents[-1] * depth * stage.dtype.bytes
             reload = panels / (target.l2_rate if panels < target.l2_bytes // 4 else target.memory_rate) / 2
@@ -212,7 +207,7 @@ def _instructions_a_point(stage: Stage, script: Script) -> float:
         inside = stage.body.args[1]
         in_place = isinstance(inside, Read) and inside.source.name in script.nest.by_name
         return 0.2 if in_place else 3 + instructions(inside)
-    if stage.reducer and any(sliding_axes(stage, read) for read in stage.reads):
+    if (found := contraction_of(stage)) and found.windows:
         return 0.4 + max(instructions(stage.body), 1)
     return len(stage.reads) + instructions(stage.body)
 

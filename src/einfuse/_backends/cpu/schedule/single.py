@@ -8,8 +8,9 @@ from einfuse._backends.cpu.schedule.tiles import Tile, tile_for
 from einfuse._backends.script import Loops, Script, address_of, even_size, extents_of, parts, stride_of
 from einfuse._expr.index import ONE, ZERO, ceil_div, maximum, minimum
 from einfuse._schedule.nest import Kind, Site
+from einfuse._tensor.contraction import reduced_reads
 from einfuse._tensor.ir import Stage
-from einfuse._tensor.patterns import estimate, has_conditions, instructions, reduced_reads
+from einfuse._tensor.patterns import estimate, has_conditions, instructions
 
 _ELEMENTS_A_TASK = 4096
 _WIDEST_TILE = 64

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from einfuse._backends.contraction import MOST_ROWS, Contraction, best_tile, passing_registers
 from einfuse._backends.script import (
     Script,
     address_of,
     depth_of,
     even_size,
     extents_of,
-    is_constant,
     parts,
     stride_of,
 )
+from einfuse._cost.micro_kernel import MOST_ROWS, best_micro_kernel, temporary_registers
 from einfuse._expr.index import Index
+from einfuse._tensor.contraction import Roles, is_constant, product_of
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.patterns import instructions, is_long_chain, switch_axes, tested_axes
 
@@ -45,16 +45,16 @@ def tile_for(script: Script, names: Sequence[str], extents: Sequence[int]) -> Ti
     stages = [script.stage(name) for name in names]
     reductions = [stage for stage in stages if stage.reducer is not None]
     for stage in reductions:
-        if contraction := Contraction.of(stage):
-            return contraction_tile(script, stage, contraction, extents)
+        if roles := product_of(stage):
+            return contraction_tile(script, stage, roles, extents)
     if reductions:
         return _reduction_tile(script, reductions[0], [*extents, *extents_of(reductions[0])[reductions[0].rank :]])
     return _elementwise_tile(script, stages, extents)
 
 
-def contraction_tile(script: Script, stage: Stage, contraction: Contraction, extents: Sequence[int]) -> Tile:
-    row = contraction.rows[-1] if contraction.rows else None
-    strides = [address_of(stage.reads[n]).stride(stage.axes[row]) for n in contraction.streams if row is not None]
+def contraction_tile(script: Script, stage: Stage, roles: Roles, extents: Sequence[int]) -> Tile:
+    row = roles.rows[-1] if roles.rows else None
+    strides = [address_of(read).stride(stage.axes[row]) for read in roles.streams if row is not None]
     most_rows = MOST_ROWS
     if any(stride is None or stride.value is None for stride in strides) or stage.size.value is None:
         most_rows = _MOST_ROWS_WITH_POINTERS
@@ -63,7 +63,7 @@ def contraction_tile(script: Script, stage: Stage, contraction: Contraction, ext
     rows = 1 if row is None else extents[row]
     columns = extents[stage.rank - 1]
     in_blocks = columns < extents_of(stage)[stage.rank - 1]
-    best = best_tile(
+    best = best_micro_kernel(
         script.target,
         script.lanes(stage),
         rows,
@@ -71,7 +71,7 @@ def contraction_tile(script: Script, stage: Stage, contraction: Contraction, ext
         depth_of(stage),
         most_rows,
         in_blocks,
-        passing=passing_registers(stage),
+        temporaries=temporary_registers(stage),
     )
     return Tile(stage.rank - 1, best.width, row, best.rows)
 

@@ -5,13 +5,13 @@ A block takes some rows. Every stage but the last keeps them in shared memory, s
 
 from collections.abc import Sequence
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.gpu.schedule.draft import GpuDraft
 from einfuse._backends.gpu.schedule.products import row_axes, tile_product, with_host
 from einfuse._backends.gpu.schedule.tiles import Tile
 from einfuse._base.errors import ScheduleError
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import ComputeAt, StorageAlign
+from einfuse._tensor.contraction import product_of
 from einfuse._tensor.patterns import estimate
 
 Cluster = tuple[str, str | None]  # a stage, and the one that finishes it if it is a reduction
@@ -21,7 +21,7 @@ _SHARE_FOR_ROWS = 0.7  # of the shared memory; the rest is for tiles of the oper
 
 def schedule_chain(draft: GpuDraft, clusters: Sequence[Cluster], shared: int) -> None:
     products = [name for name, _ in clusters if shared - 1 in row_axes(draft.stage(name))]
-    has_weights = any((found := Contraction.of(draft.stage(name))) and found.constant for name, _ in clusters)
+    has_weights = any((found := product_of(draft.stage(name))) and found.has_weights for name, _ in clusters)
     if clusters[-1][0] not in products or has_weights or any(draft.nest[y or x].store for x, y in clusters[:-1]):
         raise ScheduleError("these stages are faster apart")
     held = [draft.stage(name) for name, _ in clusters[:-1]]

@@ -13,9 +13,9 @@ from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, ZERO, Index, maximum, product
 from einfuse._schedule.steps import Inline, Rfactor, runnable
 from einfuse._target.gpu import WARP, Gpu
-from einfuse._tensor.ir import Stage, indices_of
+from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel
-from einfuse._tensor.patterns import estimate, has_conditions, instructions, points
+from einfuse._tensor.patterns import estimate, instructions, points
 
 _CHEAP = 12  # instructions that cost less than a trip through memory
 _MOST_REPEATED = 128  # instructions for each element, counting every time that it is read
@@ -109,14 +109,9 @@ def _alone(draft: GpuDraft, cluster: Cluster, is_plain: bool) -> None:
 def _clusters(draft: GpuDraft, names: Sequence[str]) -> list[Cluster]:
     """Each stage; a reduction together with the stage that alone reads it, element for element, if that is free."""
     hosts: dict[str, str] = {}
-    for name in names:
-        block, readers = draft.nest[name], draft.nest.readers(name)
-        if block.stage.reducer and block.stage.rank and block.store is None and len(readers) == 1:
-            host = readers[0].stage
-            reads = {read.indices for read in host.reads if read.source.name == name}
-            is_direct = host.reducer is None and host.shape == block.stage.shape and reads == {indices_of(host.axes)}
-            if is_direct and not has_conditions(host.body) and host.name not in (*hosts.values(), *draft.inlined):
-                hosts[name] = host.name
+    for host in draft.nest.by_name:
+        if host not in draft.inlined and (cores := [x.name for x in draft.nest.finished_by(host) if x.name in names]):
+            hosts[min(cores, key=names.index)] = host
     clusters = [(name, hosts.get(name)) for name in names if name not in hosts.values()]
     return sorted(clusters, key=lambda cluster: list(draft.nest.by_name).index(cluster[1] or cluster[0]))
 

@@ -9,18 +9,17 @@ Rows that are neighbouring axes become one, and so do the terms, which makes a c
 
 from math import prod
 
-from einfuse._backends.contraction import Contraction
 from einfuse._backends.gpu.schedule.draft import GpuDraft, power_of_two
 from einfuse._backends.gpu.schedule.fetch import fetch
 from einfuse._backends.gpu.schedule.tiles import Tile, cycles, tiles_for
-from einfuse._backends.script import depth_of, extents_of, is_constant
+from einfuse._backends.script import depth_of, extents_of
 from einfuse._base.errors import ScheduleError
 from einfuse._schedule.gpu.tensor_cores import DEPTH, QUAD, half_factors
 from einfuse._schedule.nest import Kind, Site
 from einfuse._schedule.steps import CacheWrite, ComputeAt, DoubleBuffer, Pack, Tensorize
 from einfuse._target.gpu import WARP
+from einfuse._tensor.contraction import is_constant, product_of, reduced_reads
 from einfuse._tensor.ir import Stage
-from einfuse._tensor.patterns import reduced_reads
 
 _FEWEST_ROWS = 4
 _FEWEST_COLUMNS = 4
@@ -30,10 +29,10 @@ _BYTES_OF_PADDING = 16  # keeps rows aligned, and on other banks
 
 def row_axes(stage: Stage) -> list[int]:
     """The last run of neighbouring rows, if the stage is a contraction with enough reuse for shared memory."""
-    if (contraction := Contraction.of(stage)) is None or not contraction.rows:
+    if (roles := product_of(stage)) is None or not roles.rows:
         return []
-    last, extents = contraction.rows[-1], extents_of(stage)
-    run = [axis for axis in contraction.rows if set(range(axis, last)) <= set(contraction.rows)]
+    last, extents = roles.rows[-1], extents_of(stage)
+    run = [axis for axis in roles.rows if set(range(axis, last)) <= set(roles.rows)]
     is_large = prod(extents[axis] for axis in run) >= _FEWEST_ROWS and extents[stage.rank - 1] >= _FEWEST_COLUMNS
     return run if is_large else []
 

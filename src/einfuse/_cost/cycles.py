@@ -1,0 +1,38 @@
+"""Cycles on one core, or one multiprocessor. They rank choices, and decide nothing about correctness."""
+
+from einfuse._target.gpu import AnyTarget
+
+SHARE_OF_PEAK = 0.85  # what a blocked product reaches, with its tails and epilogue
+CACHE_SHARE = 3 / 4  # of a cache, that a working set can count on; the rest goes to conflicts and passing data
+_EXPOSED = 0.2  # of the shorter of arithmetic and transfer, which the longer does not hide
+
+
+def arithmetic_cycles(target: AnyTarget, vectors: float) -> float:
+    """Of so many vector instructions."""
+    return vectors / target.fma_rate
+
+
+def transfer_cycles(target: AnyTarget, moved: float, working_set: float | None = None) -> float:
+    """Of moving bytes from the nearest cache that holds the working set; without one, from beyond the core's own."""
+    if working_set is None or working_set > target.l2_bytes * CACHE_SHARE:
+        return moved / target.memory_rate
+    return moved / target.l2_rate * (working_set > target.l1_bytes * CACHE_SHARE)
+
+
+def round_trip_cycles(target: AnyTarget, size: float) -> float:
+    """Of one kernel storing so many bytes and another reading them, which is what fusing the two saves."""
+    return transfer_cycles(target, 2 * size)
+
+
+def overlapped(arithmetic: float, transfer: float) -> float:
+    return max(arithmetic, transfer) + _EXPOSED * min(arithmetic, transfer)
+
+
+def product_cycles(target: AnyTarget, vectors: float, moved: float) -> float:
+    """Of a contraction of so many vector multiply-adds, for which `moved` bytes come from memory."""
+    return overlapped(arithmetic_cycles(target, vectors) / SHARE_OF_PEAK, transfer_cycles(target, moved))
+
+
+def balance(target: AnyTarget) -> float:
+    """The rows with which a product takes as long to use a vector of its weights as to fetch it."""
+    return transfer_cycles(target, 4 * target.lanes) / arithmetic_cycles(target, 1)
