@@ -1,6 +1,7 @@
 """`torch.compile` with einfuse, against eager mode: whole models, sizes, memory, changing weights and falling back."""
 
 import copy
+import ctypes
 import gc
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from importlib import metadata
 
 import numpy as np
 import pytest
+import xxhash
 
 import einfuse
 from einfuse._api import compile as compiling
@@ -175,14 +177,65 @@ def test_writes_through_an_older_alias_are_seen(memory, tmp_path):
     torch.testing.assert_close(ours(x), model(x))
 
 
-def test_unchanged_weights_are_not_read_again(tmp_path, monkeypatch):
-    model, x = nn.Linear(4, 4), torch.randn(2, 4)
-    torch.save(model.state_dict(), tmp_path / "weights.pt")
-    model.weight.data = torch.load(tmp_path / "weights.pt", mmap=True)["weight"]
+@pytest.mark.parametrize("width", [4, 256])
+def test_writes_through_an_earlier_pointer_are_seen(width):
+    model, x = nn.Linear(width, width), torch.ones(2, width)
+    ours, elements = compiled(model), (ctypes.c_float * width**2).from_address(model.weight.data_ptr())
+    for place in (0, width**2 // 2, -1):
+        ours(x)
+        elements[place] += 1
+        torch.testing.assert_close(ours(x), model(x))
+
+
+def test_unchanged_pages_are_not_read_again(monkeypatch):
+    from einfuse._api.torch import contents
+
+    if contents._pages._watch is None:
+        pytest.skip("the system cannot tell which pages were written")
+    model, x, sizes, digest = nn.Linear(256, 256), torch.randn(2, 256), [], xxhash.xxh3_128_intdigest
     ours = compiled(model)
     wanted = ours(x)
-    monkeypatch.setattr("xxhash.xxh3_128_intdigest", None)
+    monkeypatch.setattr(xxhash, "xxh3_128_intdigest", lambda data: sizes.append(len(data)) or digest(data))
     assert torch.equal(ours(x), wanted)
+    assert sum(sizes) < model.weight.nbytes / 8
+
+
+def test_a_parameter_survives_offloading():
+    model, x = nn.Linear(64, 64), torch.ones(3, 64)
+    ours = compiled(model)
+    ours(x)
+    model.bias.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        ours(x)
+    model.bias.untyped_storage().resize_(256)
+    model.bias.fill_(3)
+    torch.testing.assert_close(ours(x), model(x))
+
+
+def test_results_can_be_resized():
+    assert compiled(lambda x: x * 2)(torch.ones(4)).resize_(100)[:4].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_numbers_beside_narrow_tensors_are_rounded_as_in_eager_mode(dtype):
+    def arithmetic(x, single):
+        return x - 2.3, x + single, 2.3 - x, x * 2.3, x / 2.3, x % 2.3, x == 2.3, x.clamp(max=2.3), x * single
+
+    args = torch.tensor([2.3, 2.25, 4.0, -7.1, 4.6], dtype=dtype), torch.tensor(-2.3)
+    torch.testing.assert_close(compiled(arithmetic)(*args), arithmetic(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, lambda a, b: a.div(b, rounding_mode="trunc")])
+def test_integer_division_by_zero_raises(divide):
+    ours, a, b = compiled(lambda a, b: divide(a, b)), torch.tensor([7, -3, 4]), torch.tensor([2, 2, 1])
+    assert torch.equal(ours(a, b), divide(a, b))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        ours(a, b - 1)
+
+
+def test_logarithms_are_exact_at_powers():
+    results = compiled(lambda x, y: (x.log2(), y.log10()))(2.0 ** torch.arange(-30, 31), 10.0 ** torch.arange(11))
+    assert [x.tolist() for x in results] == [list(range(-30, 31)), list(range(11))]
 
 
 def test_a_change_is_seen_by_every_graph():

@@ -21,10 +21,11 @@ from einfuse._api.compile import compile_module
 from einfuse._api.fallback import FallbackWarning
 from einfuse._api.module import Module
 from einfuse._api.sources import Source
-from einfuse._api.torch.contents import Contents, Digests
+from einfuse._api.torch.contents import Digests, digests_of
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error
 from einfuse._build.settings import Settings
+from einfuse._frontends.torch.memory import array_at, span
 from einfuse._frontends.torch.piece import Piece
 
 _Places = tuple[int, ...]
@@ -45,10 +46,10 @@ class _Variant:
 class Runner:
     def __init__(self, piece: Piece, weights: Sequence[int], settings: Settings) -> None:
         self._piece, self._settings = piece, settings
-        self._weights = tuple(place for place in weights if _can_pack(piece.inputs[place].meta["val"]))
+        self._weights = tuple(place for place in weights if _is_worth_packing(piece.inputs[place]))
         self._packed: _Places = self._weights
         self._variants: dict[tuple[_Places, Digests], _Variant] = {}
-        self._contents, self._lock, self._changes = Contents(), threading.Lock(), Counter[int]()
+        self._lock, self._changes = threading.Lock(), Counter[int]()
         self._still: dict[int, int] = {}
         self._patience, self._waited, self._has_warned = _SHORTEST_STILLNESS, 0.0, False
 
@@ -77,7 +78,7 @@ class Runner:
 
     def _key(self, args: Sequence[Any]) -> tuple[_Places, Digests]:
         packed = self._packed
-        return packed, self._contents.of([args[place] for place in packed]) if packed else ()
+        return packed, digests_of([args[place] for place in packed])
 
     def _compile(self, args: Sequence[Any]) -> _Variant:
         with self._lock:
@@ -85,7 +86,9 @@ class Runner:
             packed, _ = key = self._key(args)
             if key not in self._variants:
                 constants, start = {place: args[place] for place in packed}, time.perf_counter()
-                digest = xxhash.xxh3_128_hexdigest(f"{self._piece.text}\n{key}".encode())
+                contents = [array_at(x, [span(x)]).view("u1").data for x in constants.values()]
+                described = f"{self._piece.text}\n{packed}\n{list(map(xxhash.xxh3_128_hexdigest, contents))}"
+                digest = xxhash.xxh3_128_hexdigest(described.encode())
                 module: Module | Error
                 try:
                     module = compile_module(
@@ -104,7 +107,7 @@ class Runner:
             if sum(args[place].nbytes * (1 if held[place] is args[place] else -1) for place in places) > 0:
                 held = {place: args[place] for place in places}  # the same model, with some weights replaced
             pairs = zip(held.items(), digests, strict=True)
-            if changed := [place for (place, x), old in pairs if x is None or Contents().of([x]) != (old,)]:
+            if changed := [place for (place, x), old in pairs if x is None or digests_of([x]) != (old,)]:
                 del self._variants[places, digests]
                 self._changes.update(changed)
         has_room = len(self._variants) < _MOST_VARIANTS
@@ -113,7 +116,7 @@ class Runner:
     def _pack_the_still(self, args: Sequence[Any]) -> None:
         with self._lock:
             fed = [place for place in self._weights if place not in self._packed]
-            now = dict(zip(fed, Contents().of([args[place] for place in fed]), strict=True))
+            now = dict(zip(fed, digests_of([args[place] for place in fed]), strict=True))
             still = {place for place, _ in now.items() & self._still.items()}
             for place in still:
                 self._changes[place] = _CHANGES_TO_FEED - 1
@@ -121,6 +124,10 @@ class Runner:
             self._still, self._waited = now, 0.0
 
 
-def _can_pack(example: Any) -> bool:
+def _is_worth_packing(weight: torch.fx.Node) -> bool:
+    """A table of embeddings is read in place, a few rows at a time."""
+    example = weight.meta["val"]
+    if all(user.target is torch.ops.aten.embedding.default for user in weight.users):
+        return False
     geometry = (*example.shape, *example.stride()) if isinstance(example, torch.Tensor) else [None]
     return all(isinstance(number, int) for number in geometry) and example.numel() > 0

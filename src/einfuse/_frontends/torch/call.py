@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -15,14 +15,12 @@ from einfuse._expr import build
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Expr
 from einfuse._frontends.torch.memory import dtype_of
+from einfuse._frontends.torch.scope import Scope
 from einfuse._ops.broadcast import cast, elementwise
 from einfuse._ops.builder import axes_of
 from einfuse._ops.generators import full
 from einfuse._ops.scalars import number
 from einfuse._tensor.ir import Tensor
-
-if TYPE_CHECKING:
-    from einfuse._frontends.torch.importer import Importer
 
 Int = int | Index
 Value = Tensor | Number | Index  # a symbolic float or truth value is a tensor with no axes
@@ -48,11 +46,11 @@ def converts(names: str) -> Callable[[_Convert], _Convert]:
 class Call:
     """`shape` and `dtype` are those of the first result."""
 
-    def __init__(self, importer: Importer, node: torch.fx.Node) -> None:
-        self.importer, self.node, self.g = importer, node, importer.g
+    def __init__(self, scope: Scope, node: torch.fx.Node) -> None:
+        self.scope, self.node, self.g = scope, node, scope.g
         self.name: str = node.target.overloadpacket.__name__
         results = tree_leaves(node.meta["val"])
-        self.shapes = [importer.shape(result) for result in results]
+        self.shapes = [scope.shape(result) for result in results]
         self.shape, self.dtype = self.shapes[0], dtype_of(results[0].dtype)
 
     def is_read(self, place: int) -> bool:
@@ -75,6 +73,12 @@ class Call:
         if isinstance(value, Tensor):
             return cast(self.g, value, dtype or self.dtype)
         return full(self.g, [], self.scalar(value, dtype))
+
+    def rounded(self, value: Value) -> Value:
+        """An operand of arithmetic, which PyTorch first brings to the type of the result."""
+        if not self.dtype.is_half:
+            return value
+        return self.tensor(value) if isinstance(value, Tensor | Index) else build.const(value, self.dtype).value
 
     def map(self, function: Callable[..., Expr], *operands: Value, dtype: DType | None = None) -> Tensor:
         """`function` of the operands' elements, in `dtype` or else in the type that the result is computed in."""

@@ -10,16 +10,14 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from einfuse._base.dtypes import DType
 from einfuse._base.errors import UnsupportedError
 from einfuse._frontends.torch import converters  # noqa: F401
 from einfuse._frontends.torch.call import CONVERTERS, Call, is_view
 from einfuse._frontends.torch.memory import check_plain, dtype_of
-from einfuse._frontends.torch.sizes import Sizes
+from einfuse._frontends.torch.scope import Scope
 from einfuse._ops.broadcast import cast
-from einfuse._ops.builder import Builder
 from einfuse._ops.views import reshape
-from einfuse._tensor.ir import Input, Shape, Tensor
+from einfuse._tensor.ir import Tensor
 
 _DESCRIBE_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _PRIMITIVES = {torch.ops.prims.convert_element_type.default}  # of those outside ATen
@@ -32,39 +30,7 @@ def converter_for(target: Any) -> Callable[..., Any] | None:
     return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.overloadpacket.__name__)
 
 
-def scalar_type(value: Any) -> DType:
-    return DType.FLOAT64 if isinstance(value, torch.SymFloat) else DType.BOOL
-
-
-class Importer:
-    """`views` are those that were converted all the way from their bases. `reshaped` leads from a reshape back."""
-
-    def __init__(self, sizes: Sizes) -> None:
-        self.g, self.sizes = Builder(), sizes
-        self.values: dict[Node, Any] = {}
-        self.views: set[Node] = set()
-        self.reshaped: dict[Tensor, Tensor] = {}
-
-    def shape(self, tensor: torch.Tensor) -> Shape:
-        return self.g.resolve(map(self.sizes.index, tensor.shape))
-
-    def value(self, node: Node) -> Any:
-        """For a node that has not been converted, a stand-in."""
-        if node not in self.values:
-            example = node.meta.get("val")
-            if isinstance(example, torch.Tensor):
-                check_plain(example)
-                self.values[node] = Input(node.name, self.shape(example), dtype_of(example.dtype))
-            elif isinstance(example, torch.SymFloat | torch.SymBool):
-                self.values[node] = Input(node.name, [], scalar_type(example))
-            elif isinstance(example, torch.SymInt):
-                self.values[node] = self.sizes.index(example)
-            elif isinstance(example, int | float):
-                self.values[node] = example
-            else:
-                raise UnsupportedError(f"an argument is a {type(example).__name__}")
-        return self.values[node]
-
+class Importer(Scope):
     def convert(self, node: Node) -> None:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]

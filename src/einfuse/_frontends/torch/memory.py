@@ -12,6 +12,7 @@ from einfuse._base.errors import UnsupportedError
 from einfuse._frontends.torch.sizes import examples
 
 _ALL_MEMORY = ctypes.c_char * (1 << 46)
+_BYTES = memoryview((ctypes.c_char * (1 << 57)).from_address(1)).cast("B")
 
 
 @functools.cache
@@ -49,11 +50,23 @@ def span(tensor: torch.Tensor) -> Any:
     return 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def check_stored(tensor: torch.Tensor) -> None:
+    """Offloading shrinks a tensor's storage and leaves its shape."""
+    size = tensor.numel() if tensor.is_contiguous() else tensor.numel() and span(tensor)
+    if size and (tensor.storage_offset() + size) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"a tensor of shape {list(tensor.shape)} does not fit in its storage, which was resized")
+
+
+def memory_at(start: int, end: int) -> memoryview:
+    return _BYTES[start - 1 : end - 1]
+
+
 def array_at(tensor: torch.Tensor, shape: Any, strides: Any = None) -> Array:
     """The memory from the tensor's first element on. The caller keeps the tensor alive.
 
     `Tensor.numpy` would ask for write access, and leave the storage unable to grow.
     """
+    check_stored(tensor)
     memory: Any = _ALL_MEMORY.from_address(tensor.const_data_ptr())
     return np.ndarray(shape, dtype_of(tensor.dtype).numpy, memory, 0, strides)
 
@@ -64,6 +77,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    if dtype == torch.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(dtype)
-    return torch.from_numpy(array) if array.size else torch.empty(array.shape, dtype=dtype)
+    """A copy in PyTorch's own memory, which alone can be resized."""
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.from_numpy(array.view(np.int16) if dtype == torch.bfloat16 else array).view(dtype).clone()

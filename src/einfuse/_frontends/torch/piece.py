@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._expr.index import LARGEST_SIZE, ONE, Index, Size
-from einfuse._frontends.torch.importer import Importer, scalar_type
+from einfuse._frontends.torch.importer import Importer
 from einfuse._frontends.torch.memory import array_at, as_array, as_tensor, axis_order, dtype_of, span
+from einfuse._frontends.torch.scope import scalar_type
 from einfuse._frontends.torch.sizes import Sizes, evaluator, expression, integers_in
 from einfuse._ops.views import transpose
 from einfuse._tensor.ir import Constant, Input, Program, Tensor, flatten

@@ -1,6 +1,5 @@
 """Arithmetic, logic, activations and casts."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,7 +15,7 @@ from einfuse._ops.scalars import div, mul, sub
 from einfuse._tensor.ir import Tensor
 
 _SAME_NAME = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p neg sin sinh sqrt tan tanh"
-_RENAMED = {"fmod": "rem", "remainder": "mod", "maximum": "max", "minimum": "min"}
+_RENAMED = {"maximum": "max", "minimum": "min"}
 _RENAMED |= {f"bitwise_{name}": name for name in ("and", "or", "xor", "not")}
 _RENAMED |= {"bitwise_left_shift": "shl", "__lshift__": "shl", "bitwise_right_shift": "shr", "__rshift__": "shr"}
 _RENAMED |= {f"logical_{name}": name for name in ("and", "or", "xor", "not")}
@@ -34,30 +33,32 @@ def _whole(name: str, x: Expr) -> Expr:
     return apply(name, x) if x.dtype.is_float else x
 
 
+def _dividing(function: Callable[..., Expr], a: Expr, b: Expr) -> Expr:
+    """A failed check hands the call to PyTorch, which raises its own error."""
+    return function(a, b if b.dtype.is_float else arithmetic.checked_divisor(b))
+
+
 # Each takes all the arguments, in the type of the result.
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in _SAME_NAME.split()},
     **{name: partial(apply, operator) for name, operator in _RENAMED.items()},
     **{name: partial(_whole, name) for name in ("ceil", "floor", "round", "trunc")},
     "abs": partial(apply, "abs"),
-    "atan2": arithmetic.atan2,
     "copysign": arithmetic.copy_sign,
     "elu": lambda x, alpha, scale, rate: mul(
         select(apply("lt", 0, x), x, mul(sub(apply("exp", mul(x, rate)), 1), alpha)), scale
     ),
     "erfc": arithmetic.erfc,
     "exp2": lambda x: apply("pow", 2, x),
-    "floor_divide": arithmetic.floor_divide,
     "fmax": lambda a, b: select(apply("or", apply("lt", a, b), scalars.is_nan(a)), b, a),
     "fmin": lambda a, b: select(apply("or", apply("lt", b, a), scalars.is_nan(a)), b, a),
     "hardsigmoid": partial(scalars.hard_sigmoid, alpha=1 / 6, beta=0.5),
     "hardswish": scalars.hard_swish,
     "hardtanh": scalars.clip,
     "leaky_relu": scalars.leaky_relu,
-    "log10": lambda x: mul(apply("log", x), 1 / math.log(10)),
-    "log2": lambda x: div(apply("log", x), math.log(2)),
+    "log10": arithmetic.log10,
+    "log2": arithmetic.log2,
     "mish": scalars.mish,
-    "mul": _mul,
     "reciprocal": scalars.reciprocal,
     "relu": scalars.relu,
     "rsqrt": arithmetic.rsqrt,
@@ -68,8 +69,15 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 _DIVISIONS: dict[str | None, Callable[..., Expr]] = {
     None: div,
-    "trunc": arithmetic.truncated_divide,
-    "floor": arithmetic.floor_divide,
+    "trunc": partial(_dividing, arithmetic.truncated_divide),
+    "floor": partial(_dividing, arithmetic.floor_divide),
+}
+
+# Each takes two operands, both rounded to the type of the result.
+_BINARY: dict[str, Callable[..., Expr]] = {
+    "atan2": arithmetic.atan2,
+    "fmod": partial(_dividing, partial(apply, "rem")),
+    "remainder": partial(_dividing, partial(apply, "mod")),
 }
 
 # Each takes its arguments in the type that they are promoted to.
@@ -95,19 +103,27 @@ def _test(c: Call, *operands: Value) -> Tensor:
 
 @converts("add sub")
 def _sum(c: Call, a: Value, b: Value, alpha: Value = 1) -> Tensor:
-    return c.map(lambda x, y, scale: (_add if c.name == "add" else sub)(x, _mul(y, scale)), a, b, alpha)
+    combine = _add if c.name == "add" else sub
+    return c.map(lambda x, y, scale: combine(x, _mul(y, scale)), *map(c.rounded, (a, b, alpha)))
 
 
-@converts("div")
-def _divide(c: Call, a: Value, b: Value, rounding_mode: str | None = None) -> Tensor:
-    return c.map(_DIVISIONS[rounding_mode], a, b)
+@converts(" ".join(_BINARY))
+def _binary(c: Call, a: Value, b: Value) -> Tensor:
+    return c.map(_BINARY[c.name], c.rounded(a), c.rounded(b))
+
+
+@converts("mul div floor_divide")
+def _product(c: Call, a: Value, b: Value, rounding_mode: str | None = None) -> Tensor:
+    """Only in these does a single number on the right keep its digits."""
+    function = _mul if c.name == "mul" else _DIVISIONS["floor" if c.name == "floor_divide" else rounding_mode]
+    return c.map(function, c.rounded(a), c.rounded(b) if isinstance(b, Tensor) and b.size.value != 1 else b)
 
 
 @converts("pow")
 def _power(c: Call, base: Value, exponent: Value) -> Tensor:
     if isinstance(exponent, float) and abs(exponent) == 0.5:  # PyTorch takes a root, which differs at -0 and -inf
         return c.map(_FUNCTIONS["sqrt" if exponent > 0 else "rsqrt"], base)
-    return c.map(scalars.power, base, exponent)
+    return c.map(scalars.power, c.rounded(base), c.rounded(exponent))
 
 
 @converts("round.decimals")

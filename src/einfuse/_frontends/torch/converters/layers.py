@@ -19,7 +19,7 @@ from einfuse._tensor.ir import Reducer, Shape, Tensor
 
 def _unflattened(c: Call, x: Tensor, kept: int) -> Tensor:
     """PyTorch merges the leading axes of a product's operands. The compiler does better with them apart."""
-    source = c.importer.reshaped.get(x, x)
+    source = c.scope.reshaped.get(x, x)
     return source if source.rank > x.rank and c.g.resolve(source.shape[-kept:]) == c.g.resolve(x.shape[-kept:]) else x
 
 

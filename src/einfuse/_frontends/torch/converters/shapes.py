@@ -37,7 +37,7 @@ def _arange(c: Call, *args: Value) -> Tensor:
 @converts("view _unsafe_view squeeze unsqueeze")
 def _reshape(c: Call, x: Tensor, *_: object) -> Tensor:
     y = views.reshape(c.g, x, c.shape)
-    c.importer.reshaped[y] = x
+    c.scope.reshaped[y] = x
     return y
 
 
@@ -121,12 +121,12 @@ def _unfold(c: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 def _as_strided(c: Call, _: Tensor, sizes: object, strides: Sequence[Int], offset: Int | None) -> Tensor:
     """The offset counts from the start of a storage, and where an input lies in its own is not known."""
     base = base_of(c.node)
-    is_within_reach = c.node.args[0] is base or c.node.args[0] in c.importer.views
+    is_within_reach = c.node.args[0] is base or c.node.args[0] in c.scope.views
     order, is_dense = axis_order(base.meta["val"])
     if not is_dense or not is_within_reach or (offset is not None and base.op != "call_function"):
         raise UnsupportedError("it may read memory around its tensor")
-    memory = views.reshape(c.g, views.transpose(c.g, c.importer.value(base), order), [-1])
-    first, origin = (c.importer.sizes.index(node.meta["val"].storage_offset()) for node in (c.node, base))
+    memory = views.reshape(c.g, views.transpose(c.g, c.scope.value(base), order), [-1])
+    first, origin = (c.scope.sizes.index(node.meta["val"].storage_offset()) for node in (c.node, base))
     start, steps = first - origin, list(map(as_index, strides))
     c.g.require(start, "it starts before its tensor")
     c.g.require(memory.size - 1 - start - flatten([n - 1 for n in c.shape], steps), "it reaches past its tensor")
