@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich import box, progress
 from rich.console import Console
@@ -59,7 +59,8 @@ def compile_progress() -> Iterator[Progress]:
     console = Console(stderr=True)
     columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn()
     start, logged = time.monotonic(), set[str]()
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    bar = progress.Progress(*columns, console=console, transient=True)
+    with bar if console.is_terminal else nullcontext():
         task = bar.add_task("compiling", total=None)
 
         def report(activity: str, done: int, total: int) -> None:
