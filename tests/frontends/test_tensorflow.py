@@ -68,8 +68,9 @@ def integers(name, values, shape=None):
 
 @pytest.fixture
 def save(tmp_path):
-    def write(*nodes, name="graph.pb"):
-        (tmp_path / name).write_bytes(text_format.Parse(" ".join(nodes), graph_pb2.GraphDef()).SerializeToString())
+    def write(*nodes, name="graph.pb", versions="versions {producer: 1205}"):
+        graph = text_format.Parse(" ".join([*nodes, versions]), graph_pb2.GraphDef())
+        (tmp_path / name).write_bytes(graph.SerializeToString())
         return tmp_path / name
 
     return write
@@ -142,6 +143,40 @@ def test_a_negative_index_is_refused(save):
     )
     with pytest.raises(einfuse.Error, match=r"out of range.*Gather 'y'"):
         module([1, 2, 3], -1)
+
+
+@pytest.mark.parametrize(("aligned", "centred"), [(False, False), (True, False), (False, True)])
+def test_nearest_resizing_rounds_as_tensorflow_does(aligned, centred, save):
+    """In float32, 23 * (14 / 46) falls short of 7."""
+    flags = {"align_corners": f"b: {aligned}", "half_pixel_centers": f"b: {centred}"}
+    for old, new in [(14, 46), (26, 22), (5, 10), (7, 1), (9, 33)]:
+        resize = node("y", "ResizeNearestNeighbor", "x", "size", **flags)
+        path = save(placeholder("x", [1, 1, -1, 1]), integers("size", [1, new]), resize)
+        y = interpret(open_source(path).load({}, {}), {"x": np.arange(old, dtype="f").reshape(1, 1, -1, 1)})["y"]
+        lost = aligned and new > 1
+        places = (np.arange(new, dtype="f") + centred / 2) * (np.float32(old - lost) / np.float32(new - lost))
+        assert y.ravel().tolist() == np.minimum(np.floor(places.astype(float) + aligned / 2), old - 1).tolist()
+
+
+def test_means_of_integers_do_not_wrap(save):
+    path = save(placeholder("x", [300], "DT_INT8"), integers("axis", 0), node("y", "Mean", "x", "axis"))
+    assert einfuse.compile(path)(np.full(300, 100, np.int8)) == 100
+
+
+def test_a_minus_one_may_come_from_data(save):
+    given, x = placeholder("s", [2], "DT_INT32"), np.arange(12, dtype="f").reshape(3, 4)
+    reshape = einfuse.compile(save(placeholder("x", [3, 4]), given, node("y", "Reshape", "x", "s")))
+    assert [reshape(x, shape).shape for shape in ([-1, 2], [2, -1], [4, 3])] == [(6, 2), (2, 6), (4, 3)]
+    path = save(placeholder("x", [3, 4]), given, integers("b", [1, 1]), node("y", "Slice", "x", "b", "s"), name="s.pb")
+    np.testing.assert_array_equal(einfuse.compile(path)(x, [-1, 2]), x[1:, 1:3], strict=True)
+
+
+@pytest.mark.parametrize("versions", ["", "versions {producer: 21}"])
+def test_an_empty_shape_means_any_rank_in_old_graphs(versions, save):
+    path = save(placeholder("x", []), node("y", "Neg", "x"), versions=versions)
+    assert einfuse.compile(path, {"x": [1, 2]})([[1, 2]]).tolist() == [[-1, -2]]
+    with pytest.raises(einfuse.Error, match="pin its shape"):
+        einfuse.compile(path)
 
 
 X = placeholder("x", [2, 3])

@@ -91,7 +91,7 @@ def settings_for(
 
 
 def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
-    opened, pinned = _watched(source), checked_shapes(shapes)
+    opened, pinned = _watched(source, settings.target), checked_shapes(shapes)
     try:
         executable = _executable(opened, pinned, {}, settings)
     except NeedsValues as need:
@@ -106,7 +106,7 @@ def _stateful_module(
         raise InputError(f"state must map names of inputs to names of outputs, not {state!r}")
     if isinstance(settings.target, Gpu):
         raise UnsupportedError("state grows in place only on a CPU")
-    opened, pairs = _watched(source), dict(state)
+    opened, pairs = _watched(source, settings.target), dict(state)
 
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._rewrite.state import grow_in_place
@@ -117,9 +117,9 @@ def _stateful_module(
     return StatefulModule(_executable(growing, checked_shapes(shapes), {}, settings), pairs)
 
 
-def _watched(source: object) -> Source:
+def _watched(source: object, target: AnyTarget) -> Source:
     """A model is read after its digest is taken, for some only at a call. It must not have changed in between."""
-    opened = open_source(source)
+    opened = open_source(source, target)
     if isinstance(source, str | os.PathLike):
         if opened.folder == Path():  # text, which is already in memory
             return opened

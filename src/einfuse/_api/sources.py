@@ -19,6 +19,7 @@ from einfuse._build.settings import Settings
 from einfuse._frontends.python.replay import replay
 from einfuse._frontends.python.tensor import Tensor
 from einfuse._runtime.plan import Plan
+from einfuse._target.gpu import AnyTarget, Gpu
 from einfuse._tensor.ir import Program
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class Scheduled(abc.ABC):
     def _build(self, settings: Settings) -> tuple[Plan, Array]: ...
 
 
-def open_source(source: object) -> Source:
+def open_source(source: object, target: AnyTarget | None = None) -> Source:
+    """With no `target`, for a CPU."""
     if isinstance(source, Source):
         return source
     if isinstance(source, Program):
@@ -55,20 +57,20 @@ def open_source(source: object) -> Source:
     if isinstance(source, str) and "einstein_v2" in source and "(" in source and not os.path.isfile(source):
         return _einstein(source)
     if isinstance(source, str | os.PathLike):
-        return _file(Path(source))
+        return _file(Path(source), target)
     if isinstance(source, Tensor | Mapping | list | tuple):
         return Source(None, lambda shapes, _: replay(source, shapes))
     import onnx
 
     if isinstance(source, onnx.ModelProto):
-        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()))
+        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()), target)
     raise InputError(f"cannot compile a {type(source).__name__}; pass einstein_v2 text, a path or an onnx.ModelProto")
 
 
-def _file(path: Path) -> Source:
+def _file(path: Path, target: AnyTarget | None) -> Source:
     try:
         if path.suffix.lower() == ".onnx":
-            return _onnx(path.absolute(), file_digest(path))
+            return _onnx(path.absolute(), file_digest(path), target)
         if path.suffix.lower() == ".pb":
             return _tensorflow(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".efm":
@@ -95,11 +97,11 @@ def _einstein(text: str) -> Source:
     return Source(xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass")), load)
 
 
-def _onnx(model: Path | onnx.ModelProto, digest: str) -> Source:
+def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None) -> Source:
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._frontends.onnx import load
 
-        return load(model, shapes, values)
+        return load(model, shapes, values, widens_halves=not isinstance(target, Gpu))
 
     def files() -> list[str]:
         from einfuse._frontends.onnx.external import external_files

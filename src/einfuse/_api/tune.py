@@ -62,7 +62,7 @@ def tune_watched(
         raise InputError(f"this machine cannot time kernels for the target {target!r}: {reason}")
     if cluster is not None and importlib.util.find_spec("ray") is None:
         raise UnsupportedError("tuning on a cluster needs Ray: install the extra `cluster` of einfuse")
-    opened, pinned = open_source(source), checked_shapes(shapes)
+    opened, pinned = open_source(source, settings.target), checked_shapes(shapes)
     earlier = read_records(path) if path.exists() else []
     with contextlib.ExitStack() as stack:
         local = stack.enter_context(contextlib.closing(LocalMachine()))

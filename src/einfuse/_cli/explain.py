@@ -86,7 +86,8 @@ def _programs(subject: Subject, form: Form) -> list[Program]:
     from einfuse._build.pipeline import rewrite
     from einfuse._build.split import plain_programs
 
-    source, shapes, values = open_source(subject.source), subject.shapes, dict[str, Array]()
+    source = open_source(subject.source, subject.settings.target)
+    shapes, values = subject.shapes, dict[str, Array]()
     while True:
         try:
             program = source.load(shapes, values)

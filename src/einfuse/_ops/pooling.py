@@ -8,7 +8,7 @@ from einfuse._expr.index import ZERO, Index, ceil_div, maximum, minimum, product
 from einfuse._expr.scalar import Expr
 from einfuse._ops.broadcast import cast, elementwise, widen
 from einfuse._ops.builder import Builder
-from einfuse._ops.scalars import mul, number, reciprocal
+from einfuse._ops.scalars import div, mul, number, reciprocal
 from einfuse._ops.views import flat_index
 from einfuse._ops.windows import Window, slide, taps
 from einfuse._tensor.ir import Reducer, Shape, Tensor
@@ -67,12 +67,14 @@ def average_pool(g: Builder, x: Tensor, windows: Sequence[Window], with_padding:
     """`with_padding` counts the padding in the divisor; what overhangs it never counts."""
     sums = pool(g, widen(g, x), windows, Reducer.SUM)
 
-    def share(places: Shape) -> Expr:
+    def count(places: Shape) -> Expr:
         axes = zip(windows, places, g.resolve(x.shape[2:]), strict=True)
-        count = product(_taps_inside(window, place, extent, with_padding) for window, place, extent in axes)
-        return reciprocal(number(count, sums.dtype))
+        inside = product(_taps_inside(window, place, extent, with_padding) for window, place, extent in axes)
+        return number(inside, sums.dtype)
 
-    shares = g.compute("share", sums.shape[2:], share)
+    if x.dtype.is_integer:
+        return g.compute("average", sums.shape, lambda i: div(sums[i], count(i[2:])))
+    shares = g.compute("share", sums.shape[2:], lambda places: reciprocal(count(places)))
     return cast(g, g.compute("average", sums.shape, lambda i: mul(sums[i], shares[i[2:]])), x.dtype)
 
 

@@ -9,7 +9,7 @@ from einfuse._expr.index import ONE, product
 from einfuse._expr.scalar import Expr
 from einfuse._ops.broadcast import apply, cast, elementwise, widen
 from einfuse._ops.builder import Builder, axes_of, axis_of, replaced
-from einfuse._ops.scalars import add, div, mul, number, sub, through_float
+from einfuse._ops.scalars import add, div, mul, number, sign, sub
 from einfuse._tensor.ir import Reducer, Shape, Tensor
 
 
@@ -31,9 +31,33 @@ def total(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def mean(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    sums = total(g, widen(g, x), axes)
+    """That of integers is truncated, and never wraps."""
+    if x.dtype.is_integer and x.dtype.bits == 64:
+        return _mean_of_longs(g, x, axes)
+    sums = total(g, widen(g, x) if x.dtype.is_float else cast(g, x, DType.INT64), axes)
     count = number(product(x.shape[axis] for axis in axes), sums.dtype)
     return g.compute("mean", sums.shape, lambda i: build.cast(div(sums[i], count), x.dtype))
+
+
+def _mean_of_longs(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """No type holds their sum, so quotients and remainders are added up apart."""
+    count = number(product(x.shape[axis] for axis in axes), x.dtype)
+
+    def summed(operator: str) -> Tensor:
+        return total(g, elementwise(g, operator, lambda value: build.apply(operator, value, count), x), axes)
+
+    def joined(quotients: Expr, remainders: Expr) -> Expr:
+        whole, rest = add(quotients, div(remainders, count)), sign(build.apply("rem", remainders, count))
+        if not x.dtype.is_signed:
+            return whole
+        return build.select(build.apply("lt", mul(sign(whole), rest), 0), add(whole, rest), whole)
+
+    return elementwise(g, "mean", joined, summed("div"), summed("rem"))
+
+
+def _real(g: Builder, x: Tensor) -> Tensor:
+    """For a result that is far smaller than the sum that it comes from, which integers could not hold."""
+    return widen(g, x) if x.dtype.is_float else cast(g, x, DType.FLOAT64)
 
 
 def sum_of_squares(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -45,20 +69,20 @@ def l1_norm(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def l2_norm(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    squares = sum_of_squares(g, widen(g, x), axes)
-    return elementwise(g, "norm", lambda value: build.cast(through_float("sqrt", value), x.dtype), squares)
+    squares = sum_of_squares(g, _real(g, x), axes)
+    return elementwise(g, "norm", lambda value: build.cast(build.apply("sqrt", value), x.dtype), squares)
 
 
 def log_sum(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    sums = total(g, widen(g, x), axes)
-    return elementwise(g, "log", lambda value: build.cast(through_float("log", value), x.dtype), sums)
+    sums = total(g, _real(g, x), axes)
+    return elementwise(g, "log", lambda value: build.cast(build.apply("log", value), x.dtype), sums)
 
 
 def log_sum_exp(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     def finite_or_zero(value: Expr) -> Expr:
         return build.select(build.apply("lt", build.apply("abs", value), math.inf), value, 0)
 
-    real = widen(g, x) if x.dtype.is_float else cast(g, x, DType.FLOAT64)
+    real = _real(g, x)
     shift = elementwise(g, "shift", finite_or_zero, reduce(g, real, axes, Reducer.MAX_ANY))
     terms = elementwise(g, "exp", lambda value, top: build.apply("exp", sub(value, top)), real, shift)
     return cast(g, elementwise(g, "log", add, log_sum(g, terms, axes), shift), x.dtype)

@@ -20,7 +20,7 @@ from einfuse._expr.scalar import Expr
 from einfuse._ops import reductions
 from einfuse._ops.broadcast import apply, cast, elementwise, widen
 from einfuse._ops.builder import Builder, clamp, is_positive, replaced
-from einfuse._ops.scalars import add, div, mul, number, relu, saturate, sub
+from einfuse._ops.scalars import add, clip, div, mul, number, relu, saturate, sub
 from einfuse._tensor.ir import Reducer, Shape, Tensor
 
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
@@ -134,6 +134,30 @@ def resize_nearest(g: Builder, x: Tensor, samplings: Mapping[int, Sampling], rou
 
     shape = [samplings[axis].extent if axis in samplings else extent for axis, extent in enumerate(x.shape)]
     return g.compute("resize", shape, lambda i: x[list(map(source, range(x.rank), i))])
+
+
+def resize_nearest_in_floats(g: Builder, x: Tensor, sizes: Mapping[int, Index], aligned: bool, centred: bool) -> Tensor:
+    """As TensorFlow does it, in float32: a coordinate that should be whole may round to just below."""
+
+    def chooser(n: Index, size: Index) -> Callable[[Index], Index]:
+        g.require(size, "cannot resize to an extent of {}", size)
+        g.require(n - minimum(size, 1), "cannot resize an empty axis to {}", size)
+        ratio = Ratio.of(size, n)
+        if not aligned and ratio.denominator is ONE and ratio.numerator.value in (1, 2, 4, 8):  # nothing is rounded
+            return lambda place: place // ratio.numerator
+        lost = is_positive(size - 1) * aligned
+        scale = div(number(n - lost, DType.FLOAT32), number(size - lost, DType.FLOAT32))
+
+        def source(i: Shape) -> Expr:
+            coordinate = build.cast(mul(add(number(i[0], DType.FLOAT32), centred / 2), scale), DType.FLOAT64)
+            return clip(build.cast(add(coordinate, aligned / 2), DType.INT64), 0, build.index_value(n - 1))
+
+        sources = g.compute("sources", [size], source)
+        return lambda place: build.lookup(sources[place], n)
+
+    choose = {axis: chooser(*g.resolve([x.shape[axis], size])) for axis, size in sizes.items()}
+    shape = [sizes.get(axis, extent) for axis, extent in enumerate(x.shape)]
+    return g.compute("resize", shape, lambda i: x[[choose[a](j) if a in choose else j for a, j in enumerate(i)]])
 
 
 def resize(

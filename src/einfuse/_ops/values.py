@@ -1,7 +1,9 @@
 """Finds out, while a program is built, what the small tensors that decide shapes and axes hold."""
 
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -81,6 +83,22 @@ class Values:
         value = build.cast(value, DType.INT64)
         self._g.insist(build.apply("le", 0, value), "an extent that comes from the data is negative")
         return self._g.measure(value)
+
+    def extent_or(self, value: Expr, rest: Expr) -> Index:
+        """Like `extent`, but -1 stands for `rest`."""
+        if (index := self.known(value)) is not None and (index.value is not None or index.lo >= 0):
+            return self.extent(rest) if index.value == -1 else index
+        value = build.cast(value, DType.INT64)
+        return self.extent(build.select(build.apply("eq", value, -1), rest, value))
+
+    def reshaped(self, size: Index, entries: Sequence[Expr]) -> list[Index]:
+        """A new shape for `size` elements. If any entry comes from data, the run decides which one is -1."""
+        known = list(map(self.known, entries))
+        if None not in known:
+            return [index for index in known if index is not None]
+        product = functools.reduce(functools.partial(build.apply, "mul"), entries)
+        rest = build.apply("div", build.index_value(size), build.apply("abs", product))
+        return [index or self.extent_or(entry, rest) for index, entry in zip(known, entries, strict=True)]
 
     def offset(self, value: Expr) -> Index:
         """A value of either sign that may depend on data."""

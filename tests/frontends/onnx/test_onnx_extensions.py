@@ -77,6 +77,12 @@ def group_query(queries, past, totals, is_packed=False, more=(), **attributes):
     )
 
 
+def shared_cache(queries):
+    """A layer that has no keys of its own."""
+    inputs = normal(1, queries, 64), normal(1, 0, 32), normal(1, 0, 32), normal(1, 2, 6, 16), normal(1, 2, 6, 16)
+    return case("GroupQueryAttention", *inputs, ints([5]), ints(6), outputs=3, num_heads=4, kv_num_heads=2)
+
+
 X, ROW, IDS = normal(2, 5, 16), normal(16), ints([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
 FLAGS, TABLES = ints([[1, 1, 1, 0, 0], [1, 1, 1, 1, 0]]), (normal(12, 8), normal(12, 8))
 CASES = [
@@ -109,6 +115,8 @@ CASES = [
     group_query(1, 6, [7, 4], more=TABLES, do_rotary=1),
     group_query(4, 0, [4, 4], is_packed=True, more=TABLES, do_rotary=1, rotary_interleaved=1),
     group_query(1, 6, [7], more=(*TABLES, ints([[9]], np.int64), normal(1, 4, 1, 7)), do_rotary=1),
+    group_query(4, 0, [4, 4], more=(*TABLES, ints([[2, 9, 1, 0], [5, 5, 5, 5]], np.int64)), do_rotary=1),
+    *(shared_cache(6), shared_cache(1)),
 ]
 
 

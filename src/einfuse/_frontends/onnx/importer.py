@@ -18,6 +18,7 @@ from einfuse._frontends.onnx.definitions import DEFINED_BY_FUNCTION, definition
 from einfuse._frontends.onnx.expansion import DEEPEST_NESTING, check_expansion
 from einfuse._frontends.onnx.files import NIBBLES, array_of, nibbles_of, read_model
 from einfuse._frontends.onnx.graphs import check_text, domain_of, label, names_read, needed_nodes, operator_of
+from einfuse._frontends.onnx.halves import Halves
 from einfuse._frontends.onnx.inputs import declare_inputs
 from einfuse._frontends.onnx.node import CONVERTERS, Node, signature_of
 from einfuse._ops.builder import Builder
@@ -37,15 +38,19 @@ def load(
     source: Path | onnx.ModelProto,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Array] | None = None,
+    widens_halves: bool = True,
 ) -> Program:
-    """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants."""
+    """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants.
+
+    With `widens_halves`, float16 values stay in float32 between operators.
+    """
     model, path = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source)
     graph, values = model.graph, values or {}
     if not graph.output:
         raise ProgramError("the model has no outputs")
     if not model.opset_import:
         raise ProgramError("the model names no opset; is the file truncated?")
-    importer = _Importer(model, path)
+    importer = _Importer(model, path, widens_halves)
     scope = _Scope(_opset(model.opset_import, NEWEST_OPSET))
     scope.values.update(dict.fromkeys(info.name for info in graph.input))
     nodes = importer.enter(graph, scope)
@@ -112,8 +117,9 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, widens_halves: bool) -> None:
         self.g = Builder()
+        self._halves = Halves(self.g, {info.name for info in model.graph.output}) if widens_halves else None
         self._values, self._path = Values(self.g), path
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
 
@@ -244,8 +250,12 @@ class _Importer:
             body = definition(signature, proto, inputs, attributes)
             caller = replace(scope, origin=self.g.origin)
             return self._call(body, proto, inputs, {**signature.defaults, **attributes}, caller)
-        outputs = CONVERTERS[operator].convert(self.g, node)
-        return [outputs] if isinstance(outputs, Tensor) else outputs
+
+        def convert(node: Node) -> Sequence[Tensor | None]:
+            outputs = CONVERTERS[operator].convert(self.g, node)
+            return [outputs] if isinstance(outputs, Tensor) else outputs
+
+        return self._halves.convert(proto, node, convert) if self._halves else convert(node)
 
     def _subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
         if len(arguments) != len(graph.input):

@@ -23,6 +23,8 @@ from einfuse._tensor.ir import Tensor
 
 _T = TypeVar("_T")
 _TYPE_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
+_MOVES = "Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Slice"
+MOVES = frozenset(f"{_MOVES} SpaceToDepth Split Squeeze Tile Transpose Unsqueeze".split())  # they compute nothing
 
 
 class Signature:
@@ -35,6 +37,7 @@ class Signature:
             (formal.name, formal.type_str, formal.types, formal.option == OpSchema.FormalParameterOption.Optional)
             for formal in schema.inputs
         ]
+        self.outputs = [formal.type_str for formal in schema.outputs]
         self.mixed = {formal.type_str for formal in schema.inputs if not formal.is_homogeneous}
         attributes: dict[str, Any] = schema.attributes
         self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}

@@ -32,7 +32,7 @@ def declare_inputs(graph: Graph, version: int, shapes: Mapping[str, Sequence[int
 
 def _declared(node: Any, version: int, pinned: Sequence[int] | None) -> Input:
     dtype, shape = dtype_of(attribute(node, "dtype")), attribute(node, "shape", None)
-    if shape is None or shape.unknown_rank or (not shape.dim and 0 < version < _FIRST_WITH_SCALARS):
+    if shape is None or shape.unknown_rank or (not shape.dim and version < _FIRST_WITH_SCALARS):
         if pinned is None:
             raise InputError("the graph does not give its rank; pin its shape")
         return Input(node.name, pinned, dtype)

@@ -9,7 +9,7 @@ from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.build import apply, index_value
-from einfuse._expr.index import ZERO, Index, as_index, maximum
+from einfuse._expr.index import ZERO, Index, as_index, maximum, minimum
 from einfuse._expr.scalar import Expr
 from einfuse._frontends.onnx.converters.fused import plus
 from einfuse._frontends.onnx.extensions import MICROSOFT
@@ -120,13 +120,21 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
         heads = [split_heads(g, node.input(place), count) for place, count in enumerate(counts)]
     (batch, _, queries, _), total = heads[0].shape, node.extent(6)
     lasts, positions = reshape(g, node.input(5), [batch]), node.optional(9)
+    # A layer that shares the cache of another has no new keys.
+    fresh = g.equate_shapes(heads[1].shape[::2], [batch, heads[2].shape[2]], "the keys and the values")[1]
+    g.equate(heads[2].shape[0], batch, "the values have a batch of {}, but the queries one of {}")
+    for room in (queries - fresh, -minimum(fresh, queries - fresh)):
+        g.require(room, "there are {} new keys for {} queries", fresh, queries)
 
-    def start(entry: Index) -> Expr:
-        """A first prompt may be padded, and then has fewer keys than queries."""
-        return apply("max", sub(_wide(lasts[entry]), index_value(queries - 1)), 0)
+    def start(entry: Index, count: Index = queries) -> Expr:
+        """Of the last `count` tokens. A first prompt may be padded, and then has fewer keys than queries."""
+        return apply("max", sub(_wide(lasts[entry]), index_value(count - 1)), 0)
 
     def position(entry: Index, token: Index) -> Expr:
-        return positions[entry, token] if positions else add(start(entry), index_value(token))
+        if positions is None:
+            return add(start(entry), index_value(token))
+        counted = add(positions[0, 0], index_value(token))
+        return build.select(build.less(queries, total), positions[entry, token], counted)
 
     if positions is not None:
         g.equate_shapes(positions.shape, [batch, queries], "the positions and the queries")
@@ -143,11 +151,13 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
             length = past.shape[2]
 
         def element(i: Shape) -> Expr:
-            token, zero = sub(index_value(i[2]), start(i[0])), build.const(0, new.dtype)
+            token, zero = sub(index_value(i[2]), start(i[0], fresh)), build.const(0, new.dtype)
             old = build.when(build.less(i[2], length), past[i], zero) if past else zero
-            added = new[i[0], i[1], build.lookup(token, queries), i[3]]
+            if fresh is ZERO:
+                return build.when(apply("lt", token, 0), old, zero)
+            added = new[i[0], i[1], build.lookup(token, fresh), i[3]]
             return build.when(
-                apply("lt", token, 0), old, build.when(apply("lt", token, index_value(queries)), added, zero)
+                apply("lt", token, 0), old, build.when(apply("lt", token, index_value(fresh)), added, zero)
             )
 
         return g.compute("present", [*new.shape[:2], maximum(length, total), new.shape[3]], element)

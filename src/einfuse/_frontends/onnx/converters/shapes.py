@@ -1,6 +1,5 @@
 """Constants, sizes, and operators that move elements without changing them."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,14 +7,14 @@ import numpy as np
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
-from einfuse._expr.index import ZERO, Index, ceil_div, minimum
+from einfuse._expr.index import ZERO, ceil_div, minimum
 from einfuse._expr.scalar import Const, Expr
 from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import assembly, generators, views
 from einfuse._ops.broadcast import cast, expand
 from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank
-from einfuse._ops.scalars import add, div, mul, sign, sub
+from einfuse._ops.scalars import add, div, sign, sub
 from einfuse._tensor.ir import Constant, Tensor
 
 _BORDERS: dict[str, assembly.Border | None] = {"constant": None, "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
@@ -73,23 +72,14 @@ def _size(g: Builder, node: Node) -> Tensor:
     return generators.full(g, [], build.index_value(node.x.size))
 
 
-def _measured_shape(g: Builder, node: Node, entries: list[Expr]) -> list[Index]:
-    """Reshape's target when some entries come from data, and so may turn out to be 0 or -1."""
-    known = list(map(node.values.known, entries))
-    if not node["allowzero"]:
-        for axis, old in enumerate(node.x.shape[: len(entries)]):
-            entries[axis] = build.select(build.apply("eq", entries[axis], 0), build.index_value(old), entries[axis])
-    rest = div(build.index_value(node.x.size), build.apply("abs", functools.reduce(mul, entries)))
-    inferred = [build.select(build.apply("eq", entry, -1), rest, entry) for entry in entries]
-    return [index or node.values.extent(entry) for index, entry in zip(known, inferred, strict=True)]
-
-
 @converts("Reshape")
 def _reshape(g: Builder, node: Node) -> Tensor:
     entries = node.entries(1)
-    shape = [index for index in map(node.values.known, entries) if index is not None]
-    if len(shape) < len(entries):
-        shape = _measured_shape(g, node, entries)
+    if not node["allowzero"] and None in map(node.values.known, entries):
+        for axis, (entry, old) in enumerate(zip(entries, node.x.shape, strict=False)):
+            if entry.sources or node.values.known(entry) is ZERO:
+                entries[axis] = build.select(build.apply("eq", entry, 0), build.index_value(old), entry)
+    shape = node.values.reshaped(node.x.size, entries)
     if not node["allowzero"]:
         if ZERO in shape[node.x.rank :]:
             raise ProgramError(f"a 0 in {shape} has no extent of {list(node.x.shape)} to copy")
@@ -109,7 +99,8 @@ def _flatten(g: Builder, node: Node) -> Tensor:
 
 @converts("Squeeze", static=(1,))
 def _squeeze(g: Builder, node: Node) -> Tensor:
-    return views.squeeze(g, node.x, node.integers("axes", 1))
+    """Empty `axes` count as none, as in ONNX Runtime."""
+    return views.squeeze(g, node.x, node.integers("axes", 1) or None)
 
 
 @converts("Unsqueeze", static=(1,))

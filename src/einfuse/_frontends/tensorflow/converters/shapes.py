@@ -1,5 +1,7 @@
 """Constants, sizes, and operators that move elements without changing them."""
 
+import functools
+
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError
 from einfuse._expr import build
@@ -57,7 +59,8 @@ def _random(g: Builder, node: Node) -> Tensor:
 
 @converts("Reshape")
 def _reshape(g: Builder, node: Node) -> Tensor:
-    return views.reshape(g, node.x, node.extents(1))
+    entries = [build.cast(entry, DType.INT64) for entry in node.entries(1)]
+    return views.reshape(g, node.x, node.values.reshaped(node.x.size, entries))
 
 
 @converts("Squeeze")
@@ -119,16 +122,16 @@ def _split(g: Builder, node: Node) -> list[Tensor]:
 
 @converts("SplitV")
 def _split_unevenly(g: Builder, node: Node) -> list[Tensor]:
-    extents, axis = node.extents(1), axis_of(node.number(2), node.x.rank)
-    rest = node.x.shape[axis] - 1 - sum(extents, ZERO)
-    return views.split(g, node.x, axis, [rest if extent.value == -1 else extent for extent in extents])
+    entries, axis = [build.cast(entry, DType.INT64) for entry in node.entries(1)], axis_of(node.number(2), node.x.rank)
+    rest = functools.reduce(sub, entries, build.index_value(node.x.shape[axis] - 1))
+    return views.split(g, node.x, axis, [node.values.extent_or(entry, rest) for entry in entries])
 
 
 @converts("Slice")
 def _slice(g: Builder, node: Node) -> Tensor:
     x = node.x
-    for axis, (start, size) in enumerate(zip(node.extents(1, x.rank), node.extents(2, x.rank), strict=True)):
-        size = x.shape[axis] - start if size.value == -1 else size
+    for axis, (start, entry) in enumerate(zip(node.extents(1, x.rank), node.entries(2, x.rank), strict=True)):
+        size = node.values.extent_or(entry, build.index_value(x.shape[axis] - start))
         for room in (start, size, x.shape[axis] - start - size):
             g.require(room, "cannot take {} elements from {} on in an axis of {}", size, start, x.shape[axis])
         x = views.narrow(g, x, axis, start, size)

@@ -98,15 +98,19 @@ def _blocks(g: Builder, node: Node) -> Tensor:
     return restore(move(g, x, node.get("block_size"), False))
 
 
-@converts("ResizeBilinear ResizeNearestNeighbor")
+@converts("ResizeBilinear")
 def _resize(g: Builder, node: Node) -> Tensor:
-    x, is_nearest, is_aligned = node.x, "Nearest" in node.operator, node.get("align_corners", False)
-    check_rank(x, 4, 4)
-    transform = resize.align_corners if is_aligned else resize.asymmetric
-    if node.get("half_pixel_centers", False):
-        transform = resize.tensorflow_half_pixel if is_nearest else resize.half_pixel
-    axes = zip((1, 2), g.resolve(x.shape[1:3]), node.extents(1, 2), strict=True)
+    check_rank(node.x, 4, 4)
+    transform = resize.align_corners if node.get("align_corners", False) else resize.asymmetric
+    transform = resize.half_pixel if node.get("half_pixel_centers", False) else transform
+    axes = zip((1, 2), g.resolve(node.x.shape[1:3]), node.extents(1, 2), strict=True)
     samplings = {axis: transform(n, size, resize.Ratio.of(size, n)) for axis, n, size in axes}
-    if is_nearest:
-        return resize.resize_nearest(g, x, samplings, "round_prefer_ceil" if is_aligned else "floor")
-    return resize.resize(g, cast(g, x, DType.FLOAT32), samplings, resize.LINEAR, False, False)
+    return resize.resize(g, cast(g, node.x, DType.FLOAT32), samplings, resize.LINEAR, False, False)
+
+
+@converts("ResizeNearestNeighbor")
+def _resize_nearest(g: Builder, node: Node) -> Tensor:
+    check_rank(node.x, 4, 4)
+    sizes = dict(zip((1, 2), node.extents(1, 2), strict=True))
+    is_aligned, is_centred = node.get("align_corners", False), node.get("half_pixel_centers", False)
+    return resize.resize_nearest_in_floats(g, node.x, sizes, is_aligned, is_centred)
