@@ -199,3 +199,30 @@ def test_a_hub_model_is_fetched_with_its_external_data(einfuse, monkeypatch, tmp
     assert "cannot download absent.onnx from owner/repo" in einfuse("run hf:owner/repo/absent.onnx", status=1)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "the extra `hub`" in einfuse("run hf:owner/repo/onnx/m.onnx", status=1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run m.onnx --output m.onnx",
+        "run m.onnx --output link.npz",
+        "run m.onnx --inputs in.npz --output ./in.npz",
+        "bench m.onnx --output model.weights",
+        "bench m.onnx --records r.jsonl --output r.jsonl",
+        "explain m.onnx --html hard.html",
+        "export m.onnx --output .",
+        "tune m.onnx --records m.onnx",
+        "tune m.onnx --records new.jsonl --output new.jsonl",
+    ],
+)
+def test_no_command_overwrites_what_it_reads(einfuse, line, tmp_path):
+    model = graph("(float[2] x) => (float[2] y) { y = Mul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="model.weights", size_threshold=0)
+    np.savez("in.npz", x=np.float32([1, 2]))
+    (tmp_path / "r.jsonl").touch()
+    (tmp_path / "link.npz").symlink_to("m.onnx")
+    (tmp_path / "hard.html").hardlink_to("m.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "would destroy" in einfuse(line, status=1)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -174,3 +174,12 @@ def test_the_quota_of_a_container(groups, files, cores, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert cpu_quota(tmp_path) == cores
+
+
+def test_where_memory_may_not_be_both_written_and_executed():
+    script = """
+import ctypes
+if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) == 0:  # PR_SET_MDWE, with PR_MDWE_REFUSE_EXEC_GAIN
+    x, expected = problem(0)
+    print(np.array_equal(einfuse.compile(TEXT, threads=2)(x), expected))"""
+    assert (in_new_process(script) or pytest.skip("needs Linux 6.3")) == ["True"]

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from einfuse._frontends.python.replay import Outputs
 
 _MOST_SPECIALISATIONS = 64
+_MOST_OVERRIDES = 8  # sets of inputs with defaults that are fed
 
 
 def compile(
@@ -59,9 +60,7 @@ def compile(
     """
     settings = settings_for(target, threads, records=records)
     if not isinstance(source, Scheduled):
-        module = (
-            _stateful_module(source, shapes, settings, state) if state else compile_module(source, shapes, settings)
-        )
+        module = compile_module(source, shapes, settings, state)
         if records is not None and module._executable and (module.records.stale or not module.records.hits):
             warnings.warn(describe_use(module.records, records), stacklevel=2)
         return module
@@ -90,40 +89,65 @@ def settings_for(
     return Settings(resolved, count, progress, Tuning() if records is None else Tuning.read(records, resolved, count))
 
 
-def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
-    opened, pinned = _watched(source, settings.target), checked_shapes(shapes)
+def compile_module(
+    source: object,
+    shapes: Mapping[str, Sequence[int]] | None,
+    settings: Settings,
+    state: Mapping[str, str] | None = None,
+) -> Module:
+    opened, pinned, pairs = (
+        open_source(source, settings.target),
+        checked_shapes(shapes),
+        _checked_state(state, settings),
+    )
+    if isinstance(source, str | os.PathLike) and opened.folder != Path():  # text is already in memory
+        source = Path(source).absolute()
+
+    @functools.lru_cache(_MOST_OVERRIDES)
+    def overriding(fed: tuple[str, ...]) -> Module:
+        again = replace(open_source(source, settings.target, fed), digest=opened.digest)
+        return _module(_watched(again, source), pinned, settings, pairs)
+
+    module = _module(_watched(opened, source), pinned, settings, pairs)
+    if module._overridable:
+        module._overriding = overriding
+    return module
+
+
+def _module(source: Source, shapes: Shapes, settings: Settings, state: Mapping[str, str]) -> Module:
+    if state:
+        return _stateful_module(source, shapes, settings, state)
     try:
-        executable = _executable(opened, pinned, {}, settings)
+        executable = _executable(source, shapes, {}, settings)
     except NeedsValues as need:
-        return _specialising_module(opened, settings, need)
+        return _specialising_module(source, settings, need)
     return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
 
 
-def _stateful_module(
-    source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings, state: Mapping[str, str]
-) -> Module:
+def _checked_state(state: Mapping[str, str] | None, settings: Settings) -> dict[str, str]:
+    if not state:
+        return {}
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
         raise InputError(f"state must map names of inputs to names of outputs, not {state!r}")
     if isinstance(settings.target, Gpu):
         raise UnsupportedError("state grows in place only on a CPU")
-    opened, pairs = _watched(source, settings.target), dict(state)
+    return dict(state)
 
+
+def _stateful_module(source: Source, shapes: Shapes, settings: Settings, state: Mapping[str, str]) -> Module:
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._rewrite.state import grow_in_place
 
-        return grow_in_place(opened.load(shapes, values), pairs)
+        return grow_in_place(source.load(shapes, values), state)
 
-    growing = replace(opened, load=load, digest=opened.digest and f"{opened.digest} {pairs}")
-    return StatefulModule(_executable(growing, checked_shapes(shapes), {}, settings), pairs)
+    growing = replace(source, load=load, digest=source.digest and f"{source.digest} {state}")
+    return StatefulModule(_executable(growing, shapes, {}, settings), state)
 
 
-def _watched(source: object, target: AnyTarget) -> Source:
+def _watched(opened: Source, source: object) -> Source:
     """A model is read after its digest is taken, for some only at a call. It must not have changed in between."""
-    opened = open_source(source, target)
-    if isinstance(source, str | os.PathLike):
-        if opened.folder == Path():  # text, which is already in memory
-            return opened
-        source = Path(source).absolute()
+    if isinstance(source, str | os.PathLike) and opened.folder == Path():
+        return opened
 
     def load(shapes: Shapes, values: Values) -> Program:
         program = opened.load(shapes, values)
@@ -146,7 +170,7 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
 
 
 def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Runnable:
-    key = {"shapes": sorted(shapes.items()), "target": settings.target, "threads": settings.threads}
+    key = {"shapes": sorted(shapes.items()), "fed": source.fed, "target": settings.target, "threads": settings.threads}
     entry = (
         None
         if source.digest is None or values
@@ -159,10 +183,16 @@ def _executable(source: Source, shapes: Shapes, values: Values, settings: Settin
 
             settings.report("reading the program")
             files = cache.digests(source.folder, source.files()) if entry else None
-            built = build(source.load(shapes, values), settings)
+            plan, weights = build(source.load(shapes, values), settings)
+            built = replace(plan, overridable=_overridable(source, plan.feeds)), weights
             if entry:
                 cache.store(entry, *built, source.folder, files)
     return runnable(*built)
+
+
+def _overridable(source: Source, feeds: Sequence[Port]) -> tuple[str, ...]:
+    names = {feed.name for feed in feeds}
+    return tuple(name for name in source.overridable() if name not in names)
 
 
 def _specialising_module(source: Source, settings: Settings, need: NeedsValues) -> Module:
@@ -192,4 +222,6 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
                     raise
                 deciding.update(further.names)
 
-    return module_type(settings.target)(feeds, choose, None)
+    module = module_type(settings.target)(feeds, choose, None)
+    module._overridable = _overridable(source, feeds)
+    return module

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from einfuse._api.module import Module, converted
+from einfuse._api.module import Module, converted, with_sign
 from einfuse._base.errors import InputError
 from einfuse._runtime.gpu.arrays import borrow, is_on_device
 from einfuse._runtime.gpu.cuda import CudaExecutable
@@ -33,7 +33,7 @@ class CudaModule(Module):
     def _borrowed(self, value: Any, feed: Port) -> Any:
         """A model that needs the host between its kernels gets a copy there."""
         try:
-            array = borrow(value, current_stream.get())
+            array = borrow(with_sign(value), current_stream.get())
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None
         if array.dtype != feed.dtype.numpy:

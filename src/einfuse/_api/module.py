@@ -51,6 +51,8 @@ class Module:
         """`choose` gives the code for these feeds. Unless their values matter, that is always `executable`."""
         self._feeds, self._choose, self._executable = tuple(feeds), choose, executable
         self._types = [feed.dtype.numpy for feed in feeds]
+        self._overridable = executable.plan.overridable if executable else ()
+        self._overriding: Callable[[tuple[str, ...]], Module] | None = None
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Feeds that the program does not read are ignored."""
@@ -63,6 +65,8 @@ class Module:
                 ) from None
             missing = ", ".join(f"{feed.name!r} ({feed})" for feed in self._feeds if feed.name not in feeds)
             raise InputError(f"missing input {missing}; the feeds are {list(feeds)}") from None
+        if self._overridable and (other := self._serving(feeds)) is not self:
+            return Module.run(other, feeds)
         arrays = self._arrays(values)
         executable = self._choose(arrays)
         return dict(zip(executable.result_names, self._results(executable, arrays), strict=True))
@@ -107,6 +111,16 @@ class Module:
         """How many distinct kernels were `hits` and `misses` in the tuning records, and why any record was `stale`."""
         return self._compiled().plan.records
 
+    def _serving(self, feeds: Mapping[str, Any]) -> Module:
+        """Inputs with defaults are packed as constants, so feeding any takes another module."""
+        if len(feeds) == len(self._feeds) or not (fed := tuple(name for name in self._overridable if name in feeds)):
+            return self
+        if self._overriding is None:
+            raise InputError(
+                f"input {fed[0]!r} was compiled with its default value; to feed it, give it a shape in compile"
+            )
+        return self._overriding(fed)
+
     def _compiled(self) -> Runnable:
         if self._executable is None:
             raise InputError("the values of this model's inputs decide its shapes, so it is compiled at each new value")
@@ -127,15 +141,28 @@ class Module:
         ]
 
 
+def with_sign(value: Any) -> Any:
+    """PyTorch may only note that a tensor is negated, and DLPack does not carry the note."""
+    return value.resolve_neg() if hasattr(value, "resolve_neg") else value
+
+
+def _check_range(array: Array, feed: Port) -> None:
+    """NumPy checks the Python integers in a list, but wraps its arrays and its own scalars."""
+    for extreme in (int(array.min()), int(array.max())) if array.size and feed.dtype.is_integer else ():
+        if not feed.dtype.lowest <= extreme <= feed.dtype.highest:
+            raise OverflowError(f"{extreme} is out of bounds for {feed.dtype}")
+
+
 def converted(value: Any, feed: Port) -> Array:
     """A contiguous array, which shares the value's memory where it can. Only plain Python numbers change type."""
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            array = np.from_dlpack(value)
+            array = np.from_dlpack(with_sign(value))
         else:
             array = np.asarray(value)
             is_plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
             if is_plain and (not array.size or array.dtype.kind in _PLAIN_KINDS[feed.dtype.kind]):
+                _check_range(array, feed)
                 array = np.asarray(value, feed.dtype.numpy)
     except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None

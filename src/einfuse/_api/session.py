@@ -58,7 +58,9 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Array]:
         """The outputs that are named, or else all of them in the model's order."""
-        if not isinstance(input_feed, Mapping) or input_feed.keys() != self._names:
+        if not isinstance(input_feed, Mapping) or (
+            input_feed.keys() != self._names and not self._overrides(input_feed)
+        ):
             given = list(input_feed) if isinstance(input_feed, Mapping) else f"a {type(input_feed).__name__}"
             raise InputError(f"the model's inputs are {list(self._names)}, but the feeds are {given}")
         try:
@@ -106,6 +108,10 @@ class InferenceSession:
                 warnings.warn(
                     f"the provider {name!r} is not available; einfuse runs this model on the CPU", stacklevel=2
                 )
+
+    def _overrides(self, feeds: Mapping[str, Any]) -> bool:
+        """Whether the feeds are the model's inputs, and some that have defaults."""
+        return self._names <= feeds.keys() <= self._names | self._model.overridable
 
     def _shapes(self, feeds: Mapping[str, Any]) -> _Shapes:
         try:

@@ -33,12 +33,17 @@ Values = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Source:
-    """`digest` names the content, if it can be cached. `files` lists those in `folder` that it also depends on."""
+    """`digest` names the content, if it can be cached. `files` lists those in `folder` that it also depends on.
+
+    `overridable` lists the inputs that have defaults. They are constants, but for those in `fed` or given a shape.
+    """
 
     digest: str | None
     load: Callable[[Shapes, Values], Program]
     folder: Path = Path()
     files: Callable[[], list[str]] = list
+    overridable: Callable[[], list[str]] = list
+    fed: tuple[str, ...] = ()
 
 
 class Scheduled(abc.ABC):
@@ -48,7 +53,7 @@ class Scheduled(abc.ABC):
     def _build(self, settings: Settings) -> tuple[Plan, Array]: ...
 
 
-def open_source(source: object, target: AnyTarget | None = None) -> Source:
+def open_source(source: object, target: AnyTarget | None = None, fed: tuple[str, ...] = ()) -> Source:
     """With no `target`, for a CPU."""
     if isinstance(source, Source):
         return source
@@ -57,20 +62,20 @@ def open_source(source: object, target: AnyTarget | None = None) -> Source:
     if isinstance(source, str) and "einstein_v2" in source and "(" in source and not os.path.isfile(source):
         return _einstein(source)
     if isinstance(source, str | os.PathLike):
-        return _file(Path(source), target)
+        return _file(Path(source), target, fed)
     if isinstance(source, Tensor | Mapping | list | tuple):
         return Source(None, lambda shapes, _: replay(source, shapes))
     import onnx
 
     if isinstance(source, onnx.ModelProto):
-        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()), target)
+        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()), target, fed)
     raise InputError(f"cannot compile a {type(source).__name__}; pass einstein_v2 text, a path or an onnx.ModelProto")
 
 
-def _file(path: Path, target: AnyTarget | None) -> Source:
+def _file(path: Path, target: AnyTarget | None, fed: tuple[str, ...]) -> Source:
     try:
         if path.suffix.lower() == ".onnx":
-            return _onnx(path.absolute(), file_digest(path), target)
+            return _onnx(path.absolute(), file_digest(path), target, fed)
         if path.suffix.lower() == ".pb":
             return _tensorflow(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".efm":
@@ -97,18 +102,24 @@ def _einstein(text: str) -> Source:
     return Source(xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass")), load)
 
 
-def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None) -> Source:
+def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, fed: tuple[str, ...]) -> Source:
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._frontends.onnx import load
 
-        return load(model, shapes, values, widens_halves=not isinstance(target, Gpu))
+        return load(model, shapes, values, widens_halves=not isinstance(target, Gpu), fed=fed)
 
     def files() -> list[str]:
         from einfuse._frontends.onnx.external import external_files
 
         return external_files(model) if isinstance(model, Path) else []
 
-    return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files)
+    def overridable() -> list[str]:
+        from einfuse._frontends.onnx.files import read_model
+        from einfuse._frontends.onnx.inputs import with_defaults
+
+        return with_defaults((read_model(model) if isinstance(model, Path) else model).graph)
+
+    return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files, overridable, fed)
 
 
 def _tensorflow(path: Path, digest: str) -> Source:

@@ -86,7 +86,7 @@ def _programs(subject: Subject, form: Form) -> list[Program]:
     from einfuse._build.pipeline import rewrite
     from einfuse._build.split import plain_programs
 
-    source = open_source(subject.source, subject.settings.target)
+    source = open_source(subject.source, subject.settings.target, tuple(x.name for x in subject.module._feeds))
     shapes, values = subject.shapes, dict[str, Array]()
     while True:
         try:

@@ -13,10 +13,11 @@ from einfuse._base.errors import Error, UnsupportedError
 from einfuse._build.tuning import describe_use
 from einfuse._cli import bench, cache, explain, export, hub, profile, run, tune
 from einfuse._cli.feeds import parse_shapes, read_arrays
+from einfuse._cli.outputs import check_outputs
 from einfuse._cli.page.document import page_of
 from einfuse._cli.subject import Report, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
-from einfuse._runtime.export.folder import check_name
+from einfuse._runtime.export.folder import check_name, file_names
 from einfuse._runtime.plan import RecordUse
 
 app = typer.Typer(
@@ -53,7 +54,7 @@ def run_command(
     as_json: Json = False,
 ) -> None:
     """Run a model, and print a summary of its outputs and its time."""
-    subject = prepare(model, inputs, shape or [], target, threads, records)
+    subject = prepare(model, inputs, shape or [], target, threads, records, [output])
     report = subject.report() | run.measure(subject, output)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -77,7 +78,7 @@ def bench_command(
     as_json: Json = False,
 ) -> None:
     """Time a model against the peak of this machine."""
-    subject = prepare(model, inputs, shape or [], target, threads, records)
+    subject = prepare(model, inputs, shape or [], target, threads, records, [output])
     report = subject.report() | bench.measure(subject, seconds)
     if by_kernel:
         report |= profile.measure(subject, seconds)
@@ -109,7 +110,7 @@ def explain_command(
     """Print each kernel: its source nodes, why it ends there, its schedule and its costs."""
     if html and (output or ir or as_json or kernel is not None):
         raise typer.BadParameter("--html takes none of --output, --kernel, --ir and --json")
-    subject = prepare(model, inputs, shape or [], target, threads, records)
+    subject = prepare(model, inputs, shape or [], target, threads, records, [output, html])
     if html:
         html.write_text(page_of(subject), "utf-8")
         _introduce(subject.report(), records)
@@ -139,7 +140,9 @@ def export_command(
 ) -> None:
     """Write a model as a C library that needs no Python: code, a header, the weights and an example."""
     check_name(name)
-    subject = prepare(model, inputs, shape or [], target, threads, records)
+    subject = prepare(
+        model, inputs, shape or [], target, threads, records, [output / file for file in file_names(name)]
+    )
     if subject.module._executable is None:
         raise UnsupportedError("the values of this model's inputs decide its shapes, so it has no one code to export")
     report = export.write(subject, output, name)
@@ -176,6 +179,7 @@ def tune_command(
         tune.check_plot(plot)
     shapes, feeds = parse_shapes(shape or []), read_arrays(inputs) if inputs else None
     source = hub.download(model) if model.startswith(hub.PREFIX) else model
+    check_outputs(source, [inputs], [records, output, plot])
     with tune.live_progress(seconds) as watch:
         result = tune_watched(source, seconds, records, shapes, target, threads, feeds, cluster, watch)
     text = json.dumps(dataclasses.asdict(result), indent=2)

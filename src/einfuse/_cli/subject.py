@@ -16,6 +16,7 @@ from einfuse._base.errors import InputError
 from einfuse._build.settings import Settings
 from einfuse._cli import hub
 from einfuse._cli.feeds import parse_shapes, read_arrays
+from einfuse._cli.outputs import check_outputs
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
 from einfuse._expr.index import ZERO, Index
 from einfuse._runtime.executable import Executable
@@ -101,13 +102,16 @@ def prepare(
     target: str,
     threads: int | None,
     records: Path | None = None,
+    outputs: Sequence[Path | None] = (),
 ) -> Subject:
     shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
     settings = settings_for(target, threads, records=records)
     source = hub.download(model) if model.startswith(hub.PREFIX) else model
+    check_outputs(source, [inputs, records], outputs)
     with compile_progress() as progress:
         start = time.perf_counter()
         module = compile_module(source, shapes, replace(settings, progress=progress))
+        module = module._serving(feeds) if feeds else module
         seconds = time.perf_counter() - start
         if feeds is None:
             if module._executable is None:

@@ -11,7 +11,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._base.limits import MOST_STEPS
 from einfuse._expr.index import LARGEST_SIZE
-from einfuse._runtime.linker import Library, link, linking
+from einfuse._runtime.linker import Library, linking
 from einfuse._runtime.memory import Recycler, allocate
 from einfuse._runtime.plan import Call, Plan
 from einfuse._runtime.pool import COUNTER_WORDS, Job, shared_pool
@@ -38,7 +38,7 @@ class _Loaded:
                 f"this module was compiled for a processor with {', '.join(missing)}; this one lacks it"
             )
         symbols = [code.symbol for code in plan.codes]
-        self._library: Library | dict[str, int] = link([code.binary for code in plan.codes], symbols) if symbols else {}
+        self._library = Library(code.binary for code in plan.codes)
         self.pool = shared_pool()
         self._slots = [np.array(call.slots, np.int64) for call in plan.calls]
         self.entries = [

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from einfuse._base.dtypes import Array
 from einfuse._base.machine_code import object_code
-from einfuse._runtime.linker import link
+from einfuse._runtime.linker import Library
 from einfuse._runtime.memory import allocate
 from einfuse._target.host import host_target
 
@@ -93,7 +93,7 @@ class _Loop:
 
     def __init__(self, name: str) -> None:
         target = host_target()
-        self._code = link([object_code(_source(name, target.lanes), target.triple, target.cpu)], ["probe"])
+        self._code = Library([object_code(_source(name, target.lanes), target.triple, target.cpu)])
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         self.run = signature(self._code["probe"])
 

@@ -91,7 +91,7 @@ _NO_RECORDS = RecordUse(0, 0)
 
 @dataclass(frozen=True)
 class Plan:
-    """`constants` are offsets into the weights."""
+    """`constants` are offsets into the weights. `overridable` names inputs that were compiled with their defaults."""
 
     target: AnyTarget
     threads: int
@@ -103,6 +103,7 @@ class Plan:
     codes: tuple[Code, ...]
     calls: tuple[Call, ...]
     records: RecordUse = _NO_RECORDS
+    overridable: tuple[str, ...] = ()
 
     @cached_property
     def sizes(self) -> tuple[Size, ...]:

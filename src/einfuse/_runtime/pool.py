@@ -9,7 +9,7 @@ import time
 from importlib import resources
 
 from einfuse._base.machine_code import object_code
-from einfuse._runtime.linker import link
+from einfuse._runtime.linker import Library
 from einfuse._target.host import host_target
 
 _SPIN_NANOSECONDS = 1_000_000  # how long a worker stays ready for the next run before it sleeps
@@ -81,7 +81,7 @@ class Pool:
 
     def __init__(self) -> None:
         target = host_target()
-        code = link([object_code(pool_source(target.is_x86), target.triple, target.cpu)], ["run", "serve"])
+        code = Library([object_code(pool_source(target.is_x86), target.triple, target.cpu)])
         self._code = code
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)(code["run"])
         self._serve = ctypes.c_void_p(code["serve"])

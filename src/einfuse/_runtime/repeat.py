@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from einfuse._base.machine_code import object_code
-from einfuse._runtime.linker import Library, link, linking
+from einfuse._runtime.linker import Library, linking
 from einfuse._target.host import host_target
 
 
@@ -68,7 +68,7 @@ done:
 @functools.cache
 def _library() -> Library:
     target = host_target()
-    return link([object_code(_SOURCE, target.triple, target.cpu)], ["repeat"])
+    return Library([object_code(_SOURCE, target.triple, target.cpu)])
 
 
 @functools.cache

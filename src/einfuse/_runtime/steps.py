@@ -97,6 +97,7 @@ class HostPlan:
     plans: tuple[Plan, ...]
     starts: tuple[int, ...]
     main: Block
+    overridable: tuple[str, ...] = ()
 
     @cached_property
     def sizes(self) -> tuple[Size, ...]:

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from einfuse._base.dtypes import Array
 from einfuse._base.limits import ALIGNMENT
 from einfuse._base.machine_code import object_code
-from einfuse._runtime.linker import link
+from einfuse._runtime.linker import Library
 from einfuse._target.host import host_target
 
 _SOURCE = """
@@ -41,7 +41,7 @@ def _native() -> tuple[object, Callable[[int, int], None]]:
     llvm.initialize_native_asmparser()
     target = host_target()
     source = flush_source(target.is_x86, target.is_x86 and llvm.get_host_cpu_features().get("clflushopt", False))
-    code = link([object_code(source, target.triple, target.cpu)], ["flush"])
+    code = Library([object_code(source, target.triple, target.cpu)])
     return code, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code["flush"])
 
 

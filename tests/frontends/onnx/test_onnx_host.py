@@ -246,3 +246,13 @@ def test_the_command_line(command, tmp_path):
     report = json.loads(result.stdout)
     assert report["kernel_count"] > 1
     assert command != "run" or report["outputs"]["all"]["shape"] == [7, 3]
+
+
+@pytest.mark.parametrize("condition", ["Identity(c)", "Less(i, last)"])
+def test_a_counter_and_a_condition_that_are_declared_as_vectors(condition):
+    model = onnx_model(
+        f"""(float[4,3] x) => (float[a,b,c] y, bool[a,b] seen) <int64[1] trips = {{4}}, bool[1] go = {{1}}> {{
+        y, seen = Loop(trips, go) <body = b (int64[1] i, bool[1] c) => (bool[1] d, float[1,3] row, bool[1] e)
+            <int64 last = {{2}}> {{ d = {condition} row = Gather(x, i) e = And(c, c) }}> }}"""
+    )
+    check(model, (floats(4, 3),))

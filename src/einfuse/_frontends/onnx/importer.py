@@ -39,9 +39,11 @@ def load(
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Array] | None = None,
     widens_halves: bool = True,
+    fed: Sequence[str] = (),
 ) -> Program:
     """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants.
 
+    So are those that have initializers, unless `shapes` or `fed` names them.
     With `widens_halves`, float16 values stay in float32 between operators.
     """
     model, path = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source)
@@ -55,7 +57,8 @@ def load(
     scope.values.update(dict.fromkeys(info.name for info in graph.input))
     nodes = importer.enter(graph, scope)
 
-    inputs = declare_inputs(graph, {**(shapes or {}), **{name: np.shape(array) for name, array in values.items()}})
+    shapes = {**(shapes or {}), **{name: np.shape(array) for name, array in values.items()}}
+    inputs = declare_inputs(graph, shapes, fed)
     for tensor in inputs:
         scope.values[tensor.name] = tensor
         if tensor.name in values:

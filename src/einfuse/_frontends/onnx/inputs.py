@@ -15,12 +15,18 @@ from einfuse._tensor.limits import check_limits
 _Dimension = int | str
 
 
-def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[Input]:
-    """In the model's order. Those that an initializer gives a value are constants, not inputs."""
+def with_defaults(graph: onnx.GraphProto) -> list[str]:
+    """The inputs that an initializer gives a value."""
+    stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+    return [info.name for info in graph.input if info.name in stored]
+
+
+def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], fed: Sequence[str]) -> list[Input]:
+    """In the model's order. Those with defaults are constants, not inputs, unless `shapes` or `fed` names them."""
     dims = [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
     check_text([*(info.name for info in (*graph.input, *graph.output)), *dims])
-    stored = {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
-    infos = {info.name: info for info in graph.input if info.name not in stored}
+    constants = set(with_defaults(graph)).difference(shapes, fed)
+    infos = {info.name: info for info in graph.input if info.name not in constants}
     for name in shapes:
         if name not in infos:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, infos))}")

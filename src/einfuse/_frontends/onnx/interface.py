@@ -43,6 +43,7 @@ class Interface:
         constants = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         inputs = [info for info in graph.input if info.name not in constants]
         self.inputs, self.outputs = list(map(_declared, inputs)), list(map(_declared, graph.output))
+        self.overridable = constants.intersection(info.name for info in graph.input)
         self.has_ranks = all(info.type.tensor_type.HasField("shape") for info in inputs)
         properties = {entry.key: entry.value for entry in model.metadata_props}
         about = (model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string)

@@ -36,6 +36,10 @@ def check_name(name: str) -> None:
         raise InputError(f"the name of an export must be a letter and then letters, digits or _, not {name!r}")
 
 
+def file_names(name: str) -> list[str]:
+    return [f"{name}.o", f"{name}.h", f"{name}.weights", "example.c", f"lib{name}.so"]
+
+
 def export(folder: Path, name: str, plan: Plan | HostPlan, weights: Array, usual: Mapping[Var, int]) -> Exported:
     check_name(name)
     if not isinstance(plan.target, Target):
@@ -47,13 +51,9 @@ def export(folder: Path, name: str, plan: Plan | HostPlan, weights: Array, usual
         )
     with compiling():
         code = object_file(name, plan, plan.target, lay_out(plan, usual), weights)
-    contents: dict[str, bytes | memoryview] = {
-        f"{name}.o": code,
-        f"{name}.h": c_text.header(name, plan, usual).encode(),
-        f"{name}.weights": weights.data,
-        "example.c": c_text.example(name).encode(),
-    }
-    library, linkers = f"lib{name}.so", _linkers(plan.target)
+    (*names, library), linkers = file_names(name), _linkers(plan.target)
+    header, example = c_text.header(name, plan, usual).encode(), c_text.example(name).encode()
+    contents: dict[str, bytes | memoryview] = dict(zip(names, [code, header, weights.data, example], strict=True))
     linker = next((command for command in linkers if shutil.which(command[0])), None)
     if linker:
         contents[library] = _shared_library(linker, code, library)

@@ -52,20 +52,27 @@ def _loop(g: Builder, node: Node) -> Sequence[Tensor]:
     initial = [node.input(place) for place in range(2, len(node.inputs))]
     trips = as_index(LARGEST_SIZE) if node.optional(0) is None else node.values.count(node.entry(0))
     body, true = node["body"], full(g, [], build.TRUE)
-    if not body.output:
-        raise ProgramError("its graph has no outputs")
+    if not body.output or len(body.input) < 2:
+        raise ProgramError("its graph lacks the trip's number, or the condition that it takes and gives")
+
+    def run_body(trip: Tensor, goes_on: Tensor, *states: Tensor) -> list[Tensor]:
+        """A body may declare its two scalars as vectors of one element."""
+        ranks = [min(len(info.type.tensor_type.shape.dim), 1) for info in body.input]
+        scalars = [views.reshape(g, x, [1]) if rank else x for x, rank in zip((trip, goes_on), ranks, strict=False)]
+        return node.run_graph("body", [*scalars, *states])
+
     if node.optional(1) is None and node.optional(0) is None:
         first: Expr = build.TRUE
     elif node.optional(1) is None or _passes_condition_on(node):
         # The loop's length is known when it starts.
         if node.optional(1) is not None and node.entry(1) is not build.TRUE:
             trips = node.values.count(build.select(node.entry(1), build.index_value(trips), 0))
-        return control.loop(g, trips, initial, lambda trip, states: node.run_graph("body", [trip, true, *states])[1:])
+        return control.loop(g, trips, initial, lambda trip, states: run_body(trip, true, *states)[1:])
     else:
         first = node.entry(1)
 
     def step(trip: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        goes_on, *results = node.run_graph("body", [trip, *states])
+        goes_on, *results = run_body(trip, *states)
         return [views.reshape(g, goes_on, []), *results]
 
     return control.loop(g, trips, [full(g, [], first), *initial], step, is_conditional=True)[1:]
@@ -74,7 +81,7 @@ def _loop(g: Builder, node: Node) -> Sequence[Tensor]:
 def _passes_condition_on(node: Node) -> bool:
     body = node["body"]
     sources = {x.output[0]: x.input[0] for x in body.node if x.op_type == "Identity" and x.input and x.output}
-    return len(body.input) > 1 and sources.get(body.output[0].name, body.output[0].name) == body.input[1].name
+    return bool(sources.get(body.output[0].name, body.output[0].name) == body.input[1].name)
 
 
 def _moved(g: Builder, x: Tensor, source: int, target: int) -> Tensor:
