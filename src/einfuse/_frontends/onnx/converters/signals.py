@@ -7,6 +7,7 @@ from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import fourier
 from einfuse._ops.builder import Builder, axis_of, check_rank
+from einfuse._ops.views import unsqueeze
 from einfuse._tensor.ir import Constant, Tensor
 
 
@@ -21,10 +22,11 @@ def _dft(g: Builder, node: Node) -> Tensor:
 
 @converts("STFT", static=(1, 3))
 def _stft(g: Builder, node: Node) -> Tensor:
-    check_rank(node.x, 3, 3)
-    window = node.optional(2)
+    """PyTorch exports a real signal without the axis of its parts."""
+    check_rank(node.x, 2, 3)
+    x, window = node.x if node.x.rank == 3 else unsqueeze(g, node.x, [2]), node.optional(2)
     length = node.index(3) if node.optional(3) else window.size if window else node.x.shape[1]
-    return fourier.stft(g, node.x, node.index(1), length, window, bool(node["onesided"]))
+    return fourier.stft(g, x, node.index(1), length, window, bool(node["onesided"]))
 
 
 @converts("MelWeightMatrix", static=(0, 1, 2, 3, 4))
