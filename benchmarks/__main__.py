@@ -133,6 +133,15 @@ def matmul_command(shapes: Names = None, threads: Threads = CORES, turns: Turns 
         matmul.run(report, shapes or matmul.SHAPES, threads, turns)
 
 
+@app.command("subnormals")
+def subnormals_command(threads: Threads = CORES, turns: Turns = 5, json: Json = None) -> None:
+    """Time contractions on subnormal weights and on masked softmax rows, and on ordinary data."""
+    from benchmarks import subnormals
+
+    with Report(threads, json) as report:
+        subnormals.run(report, threads, turns)
+
+
 @app.command("fusion")
 def fusion_command(names: Names = None, threads: Threads = CORES, turns: Turns = 11, json: Json = None) -> None:
     """Race the fusion cases against the peers and a plain copy."""

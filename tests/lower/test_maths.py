@@ -18,7 +18,7 @@ from einfuse._tensor.ir import Input, Output, Program, compute
 
 # The table of docs/numerics.md: the most error in units of the last place, and the ranges that are sampled.
 STATED_ERRORS = {
-    "exp": (1.5, [(-1, 1), (-86.9, 88.72)]),
+    "exp": (1.5, [(-1, 1), (-105, 88.72), (-105, -85)]),
     "log": (1.5, [(0.5, 2), (0, 1e3)]),
     "log1p": (3, [(-1, 1), (0, 1e3)]),
     "tanh": (7, [(-1, 1), (-10, 10)]),
@@ -95,9 +95,8 @@ def edge_values(dtype):
         limits.tiny,
         math.inf,
     ]
-    values += (
-        [limits.smallest_subnormal] if dtype is DType.FLOAT16 else [1e-20, 2**23 + 1, 3e9, 1e19, 1 + 2**-11 + 2**-40]
-    )
+    values += [limits.smallest_subnormal, float(limits.tiny) * 0.75]
+    values += [] if dtype is DType.FLOAT16 else [1e-20, 2**23 + 1, 3e9, 1e19, 1 + 2**-11 + 2**-40]
     return np.array([*values, *(-float(value) for value in values), math.nan], dtype.numpy)
 
 
@@ -111,15 +110,14 @@ def reference(name, *args):
 
 
 def ulps(actual, exact):
-    """The error in units of the last place. Results that are flushed to zero have none."""
+    """The error in units of the last place."""
     limits = ml_dtypes.finfo(actual.dtype)
     with np.errstate(all="ignore"):
         rounded = exact.astype(actual.dtype)
         unit = np.ldexp(float(limits.eps) / 2, np.frexp(np.maximum(np.abs(exact), limits.tiny).astype(float))[1])
         error = np.where(np.isfinite(rounded), np.abs(actual - exact.astype(np.float64)) / unit, np.inf)
-    flushed = (actual == 0) & (np.abs(exact) <= limits.tiny) & (actual.dtype != np.float16)
     same = (actual == rounded) & (~np.isfinite(rounded) | (exact == rounded)) | np.isnan(actual) & np.isnan(exact)
-    return np.where(same | flushed, 0, np.nan_to_num(error, nan=np.inf))
+    return np.where(same, 0, np.nan_to_num(error, nan=np.inf))
 
 
 def assert_operator(name, actual, args, allowed=None):
@@ -211,17 +209,15 @@ def test_every_half_survives_a_round_trip_and_every_tie_goes_to_even(target):
 
 
 def measured_error(name, target, count=100_000):
-    """Over uniform samples of the stated ranges, and over random bit patterns of normal numbers."""
+    """Over uniform samples of the stated ranges, and over random bit patterns."""
     rng = np.random.default_rng(0)
-    patterns = rng.integers(0x00800000, 0x7F800000, count, np.uint32).view(np.float32)
+    patterns = rng.integers(1, 0x7F800000, count, np.uint32).view(np.float32)
     samples = [rng.uniform(low, high, count) for low, high in STATED_ERRORS[name][1]]
     args = [np.concatenate([*samples, patterns, -patterns], dtype=np.float32)]
     if name == "pow":
         args.append(rng.uniform(-10, 10, args[0].size).astype(np.float32))
     actual = evaluate({"y": lambda *x: build.apply(name, *x)}, args, target, 16)["y"]
-    exact = reference(name, *args)
-    kept = np.abs(exact) > 2e-38 if name == "exp" else slice(None)
-    return float(ulps(actual[kept], exact[kept]).max())
+    return float(ulps(actual, reference(name, *args)).max())
 
 
 @pytest.mark.parametrize("target", TARGETS)

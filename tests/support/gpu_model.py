@@ -36,10 +36,11 @@ def compile_with_functions(*arguments, assemble=False, schedule=None, **options)
 
 def length_of(body, sizes):
     """How many statements one thread may run."""
-    return sum(
-        1 + length_of(getattr(x, "body", ()), sizes) * (x.stop.evaluate(sizes.__getitem__) if isinstance(x, For) else 1)
-        for x in body
-    )
+
+    def trips(x):
+        return (x.stop - x.start).evaluate(lambda var: sizes.get(var, 0)) if isinstance(x, For) else 1
+
+    return sum(1 + length_of(getattr(x, "body", ()), sizes) * trips(x) for x in body)
 
 
 def launch(function, memories, sizes):

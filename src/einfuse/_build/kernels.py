@@ -19,8 +19,9 @@ from einfuse._build.settings import Settings
 from einfuse._build.workers import Workers
 from einfuse._expr.index import Index, Size
 from einfuse._loops.ir import Checked, Space
+from einfuse._lower.cpu.nest import lower_for_cpu
 from einfuse._lower.gpu.nest import lower_for_gpu
-from einfuse._lower.launches import Launch, lower, lower_for_cpu, temporaries
+from einfuse._lower.launches import Launch, lower, temporaries
 from einfuse._runtime.plan import Code, DeviceCode
 from einfuse._schedule.gpu.placement import place
 from einfuse._schedule.keys import sizes_in
@@ -106,7 +107,7 @@ def launches_of(nest: Nest, target: AnyTarget) -> list[Launch]:
     how = (
         functools.partial(lower_for_gpu, target)
         if isinstance(target, Gpu)
-        else functools.partial(lower_for_cpu, target.lanes)
+        else functools.partial(lower_for_cpu, target)
     )
     return lower(nest, how, {stage.name for stage in _constant_stages(nest)})
 

@@ -17,6 +17,7 @@ from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Wh
 
 Operand = Expr | Number
 _LARGEST_EXPANDED_POWER = 16
+MARKERS = ("wanted", "skippable")
 
 
 def const(value: Number | np.generic, dtype: DType) -> Const:
@@ -133,6 +134,8 @@ def _requantized(value: Expr) -> Expr | None:
 
 def widened(term: Expr) -> Expr:
     """A half-precision term as it is added up: in float32."""
+    if isinstance(term, Op) and term.name in MARKERS:
+        return rebuild(term, [term.args[0], widened(term.args[1])])
     if isinstance(term, Op) and term.name == "mul":
         return apply("mul", *(cast(factor, DType.FLOAT32) for factor in term.args))
     return cast(term, DType.FLOAT32)
@@ -146,6 +149,30 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 def word(*parts: Expr) -> Expr:
     """Two 16-bit or four 8-bit integers as an int32, the first in the lowest bits."""
     return Op("word", parts, DType.INT32)
+
+
+def wanted(condition: Expr, value: Expr) -> Expr:
+    """Marks a stage's whole body: an element is unspecified where the condition, which has no reduction axis, fails."""
+    return value if isinstance(condition, Const) else Op("wanted", (condition, value), value.dtype)
+
+
+def skippable(condition: Expr, term: Expr) -> Expr:
+    """Marks a reduction's whole body: terms may be left out where the condition, which is on indices, fails."""
+    return term if isinstance(condition, Const) else Op("skippable", (condition, term), term.dtype)
+
+
+def marked(body: Expr, marker: str) -> Expr:
+    """The condition of one of the `MARKERS` at the root of a body; true if it has none."""
+    while isinstance(body, Op) and body.name in MARKERS:
+        if body.name == marker:
+            return body.args[0]
+        body = body.args[1]
+    return TRUE
+
+
+def unmarked(body: Expr) -> Expr:
+    """The value of a body. Ignoring a marker is always correct."""
+    return unmarked(body.args[1]) if isinstance(body, Op) and body.name in MARKERS else body
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
@@ -274,6 +301,8 @@ def _simplify_float(name: str, args: tuple[Expr, ...]) -> Expr | None:
         return a
     if name == "mul" and isinstance(a, Const) and a.value == 1:
         return b
+    if name == "fma" and any(isinstance(factor, Const) and factor.value == 1 for factor in args[:2]):
+        return apply("add", apply("mul", *args[:2]), b)
     if name in ("erf", "tanh") and isinstance(a, Op) and a.name == "div" and isinstance(a.args[1], Const):
         # One more rounding of the argument is within these functions' own error, and saves a division.
         divisor = a.args[1].value
@@ -317,11 +346,15 @@ def rebuild(node: Op, args: list[Expr]) -> Expr:
             return select(*args)
         case "word":
             return word(*args)
+        case "wanted":
+            return wanted(*args)
+        case "skippable":
+            return skippable(*args)
     return apply(node.name, *args)
 
 
 def cost_of(node: Expr) -> int:
     """Roughly the vector instructions of one node, without its children's."""
     if isinstance(node, Op):
-        return OPERATORS[node.name].cost if node.name in OPERATORS else 1
+        return OPERATORS[node.name].cost if node.name in OPERATORS else int(node.name not in MARKERS)
     return int(isinstance(node, When))

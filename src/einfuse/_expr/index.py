@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
 
@@ -286,6 +286,10 @@ class Index:
                 if isinstance(atom, Binary):
                     yield from atom.a.atoms()
                     yield from atom.b.atoms()
+
+    def without(self, terms: Container[tuple[Monomial, int]]) -> Index:
+        """This polynomial less some of its own terms."""
+        return Index._make(tuple([term for term in self.terms if term not in terms]), self.offset)
 
     @remembered
     def separate(self, atom: Atom) -> tuple[Index, Index]:

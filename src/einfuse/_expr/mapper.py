@@ -5,6 +5,7 @@ from typing import Any
 
 from einfuse._expr import build
 from einfuse._expr.index import Atom, Binary, Index, Var
+from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Read, Source, When, postorder
 
 ReadRule = Callable[[Source, tuple[Index, ...]], Expr]
@@ -16,6 +17,12 @@ def _eager_children(node: Expr) -> Sequence[Expr]:
     return (
         node.args[:1] if is_choice and not node.args[0].sources else node.args[: 1 if isinstance(node, When) else None]
     )
+
+
+@remembered
+def evaluation_order(root: Expr) -> list[Expr]:
+    """The nodes that a `Mapper` is sure to visit, for one that maps the same expression many times."""
+    return list(postorder([root], _eager_children))
 
 
 class Mapper:
@@ -70,8 +77,10 @@ class Mapper:
 
     def _node(self, node: Expr) -> Expr:
         if isinstance(node, Op) and node.name != "select":
-            return self.op(node, [self._exprs[arg] for arg in node.args])
+            return self.op(node, [*map(self._exprs.__getitem__, node.args)])
         match node:
+            case Const():
+                return node
             case Read():
                 return self.read(node)
             case IndexValue():
@@ -85,4 +94,4 @@ class Mapper:
                 if isinstance(node, Op):
                     return self.op(node, [condition, self.expr(then), self.expr(otherwise)])
                 return self.when(condition, then, otherwise)
-        return node
+        return node.with_args([self._exprs[arg] for arg in node.args])

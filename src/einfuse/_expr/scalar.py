@@ -70,6 +70,10 @@ class Expr:
         looked_up = [atom.value for index in self.indices for atom in index.atoms() if isinstance(atom, Lookup)]
         return [*self.args, *looked_up]
 
+    def with_args(self, args: Sequence[Expr]) -> Expr:
+        """A node whose first fields are its `args`, with others."""
+        return type(self)(*args, *self._fields[len(args) :])
+
     def spell(self, args: Sequence[str]) -> str:
         """This node as text, given the text of its `args`."""
         raise NotImplementedError
@@ -155,7 +159,10 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=",
 
 
 class Op(Expr):
-    """`Op(name, args, dtype)`: one of `OPERATORS`, `cast`, `bitcast`, `select` or `word`. It evaluates all `args`."""
+    """`Op(name, args, dtype)`: one of `OPERATORS`, `cast`, `bitcast`, `select`, `word`, or a marker.
+
+    It evaluates all `args`.
+    """
 
     __slots__ = ("name",)
     name: str

@@ -21,6 +21,7 @@ from einfuse._loops import ir
 from einfuse._target.gpu import WARP
 
 _NOBODY, _SEVERAL = -1, -2
+_PRIVATE = (ir.Space.STACK, ir.Space.SCRATCH)
 _BINARY = {FloorDiv: np.floor_divide, Mod: np.mod, Min: np.minimum, Max: np.maximum}
 
 
@@ -78,7 +79,7 @@ class _Machine:
         for buffer in function.buffers:
             data = arrays[buffer.name]
             self.memories[buffer] = _Memory(data, data.size, 0 * self.ids, True, 2 * (buffer in written))
-        for space, owners in ((ir.Space.SHARED, self.ids // self.block_size), (ir.Space.STACK, self.ids)):
+        for space, owners in ((ir.Space.SHARED, self.ids // self.block_size), *((x, self.ids) for x in _PRIVATE)):
             for buffer in function.declared(space):
                 size = buffer.size.hi
                 data = np.zeros(size * (owners.max(initial=0) + 1), buffer.dtype.numpy)

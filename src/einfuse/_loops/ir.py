@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 from einfuse._base.dtypes import DType
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import ZERO, Axis, Index, Size, as_index
-from einfuse._expr.scalar import Expr, postorder
+from einfuse._expr.scalar import Const, Expr, postorder
 
 # A launch runs its tasks in this range.
 FIRST_TASK, END_TASK = Axis("first_task", as_index(1 << 62)), Axis("end_task", as_index(1 << 62))
@@ -37,11 +37,17 @@ class Lane(Axis):
         self.width, self.active = fields
         super()._define(f"lane{self.width}", as_index(self.active))
 
+    @property
+    def whole(self) -> Lane:
+        """The same vector, with every lane active."""
+        return self if self.active == self.width else Lane(self.width, self.width)
+
 
 class Space(enum.StrEnum):
     MEMORY = "memory"  # passed to the launch
     SCRATCH = "scratch"  # in the thread's own scratch area
     STACK = "stack"  # small enough to end up in registers
+    REGISTER = "register"  # each access is a whole variable, at an address that unrolling makes a number
     SHARED = "shared"  # among the threads of a block
 
 
@@ -135,6 +141,20 @@ class Rarely(Expr):
         return f"({args[1]} if rarely({args[0]}) else {args[2]})"
 
 
+class Dot(Expr):
+    """`Dot(a, b, total, name)`: `total` plus the `dot` operator of that name on two words, in one instruction."""
+
+    __slots__ = ("name",)
+    name: str
+
+    def _define(self, *fields: Any) -> str:
+        self.args, self.name, self.dtype = fields[:3], fields[3], fields[2].dtype
+        return str(self.name)
+
+    def spell(self, args: Sequence[str]) -> str:
+        return f"({args[2]} + {self.name}({args[0]}, {args[1]}))"
+
+
 class Exchange(Expr):
     """`Exchange(value, distance)`: the value in the thread of this warp whose number differs by these bits."""
 
@@ -209,7 +229,26 @@ class TileProduct:
     b: tuple[Expr, ...]
 
 
-Statement = Write | Together | Fetch | For | If | Barrier | TileProduct
+@dataclass(frozen=True)
+class Flushing:
+    """In `body`, subnormal operands and results count as zero. Everywhere else they follow IEEE 754."""
+
+    body: list[Statement]
+
+
+class Deferred:
+    """What one pass of lowering leaves for the next. A `Function` holds none."""
+
+
+Statement = Write | Together | Fetch | For | If | Flushing | Barrier | TileProduct | Deferred
+
+
+def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statement]:
+    """`body` under the condition. It is not made if that never holds."""
+    if isinstance(condition, Const):
+        return body() if condition.value else []
+    statements = body()
+    return [If(condition, statements)] if statements else []
 
 
 @dataclass(frozen=True)
@@ -245,12 +284,16 @@ class Function:
         return "\n".join([f"launch({arguments}) with {self.tasks} tasks:", *_lines(self.body, 1)])
 
 
+_NESTING = (For, If, Together, Flushing)
+
+
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement, nested ones included."""
-    for statement in body:
-        yield statement
-        if isinstance(statement, For | If | Together):
-            yield from walk(statement.body)
+    waiting = list(reversed(body))
+    while waiting:
+        yield (statement := waiting.pop())
+        if isinstance(statement, _NESTING):
+            waiting += reversed(statement.body)
 
 
 def parts_of(statement: Statement) -> Iterator[Expr | Index]:
@@ -280,10 +323,12 @@ def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
                 text = f"for {var} in range({start}, {stop}):"
             case If(condition):
                 text = f"if {condition}:"
+            case Flushing():
+                text = "with subnormals flushed:"
             case Barrier():
                 text = "barrier"
             case TileProduct(totals, a, b):
                 text = f"{list(totals)} += {list(a)} @ {list(b)}"
         yield "  " * depth + text
-        if isinstance(statement, For | If | Together):
+        if isinstance(statement, _NESTING):
             yield from _lines(statement.body, depth + 1)

@@ -1,14 +1,14 @@
 """Turns each root stage of a nest into a function of the loop IR."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from einfuse._expr.index import Size, product
+from einfuse._expr.index import Size
 from einfuse._expr.scalar import Expr
 from einfuse._loops.ir import Fetch, Function, parts_of, walk
-from einfuse._lower.nest import NestLowering
-from einfuse._lower.storage import Storage, flat, memory_buffer
-from einfuse._schedule.nest import Block, Kind, Nest
+from einfuse._lower.arithmetic import Arithmetic
+from einfuse._lower.storage import Storage, Storages, flat, memory_buffer
+from einfuse._schedule.nest import Block, Nest
 from einfuse._tensor.ir import flatten, indices_of
 from einfuse._tensor.kernel import Param
 
@@ -28,13 +28,7 @@ def temporaries(nest: Nest) -> list[Param]:
     return [Param(x.name, x.strides(x.stage.shape)[1], x.stage.dtype, owned=True) for x in passed]
 
 
-RootLowering = Callable[[Nest, Block, Mapping[str, Storage]], Function]  # gives one that lacks its arguments
-
-
-def lower_for_cpu(lanes: int, nest: Nest, root: Block, storages: Mapping[str, Storage]) -> Function:
-    lowering = NestLowering(nest, lanes)
-    body, tasks = lowering.root(root, storages), product(x.trips for x in root.loops if x.kind is Kind.PARALLEL)
-    return Function((), (), body, tasks, lowering.scratch_bytes)
+RootLowering = Callable[[Nest, Block, Storages], Function]  # gives one that lacks its arguments
 
 
 def lower(nest: Nest, lower_root: RootLowering, precomputed: Collection[str] = ()) -> list[Launch]:
@@ -44,7 +38,8 @@ def lower(nest: Nest, lower_root: RootLowering, precomputed: Collection[str] = (
     for block in nest.blocks:
         stage = block.stage
         if block.store is not None:
-            storages[block.name] = Storage(buffers[block.store.param.name], stage.axes, block.store.address)
+            address = Arithmetic(inlines_functions=False).index(block.store.address)
+            storages[block.name] = Storage(buffers[block.store.param.name], stage.axes, address)
         elif not block.is_in_scratch:
             address = flatten(indices_of(stage.axes), block.strides(stage.shape)[0])
             storages[block.name] = Storage(buffers[block.name], stage.axes, address)
@@ -53,11 +48,13 @@ def lower(nest: Nest, lower_root: RootLowering, precomputed: Collection[str] = (
         if root.site is None and root.name not in precomputed:
             function = lower_root(nest, root, storages)
             blocks = tuple(block for block in nest.blocks if nest.root_of(block) is root)
-            parts = [part for statement in walk(function.body) for part in parts_of(statement)]
-            used = {source for part in parts if isinstance(part, Expr) for source in part.sources}
-            used |= {statement.buffer for statement in walk(function.body) if isinstance(statement, Fetch)}
+            statements = list(walk(function.body))
+            parts = [part for statement in statements for part in parts_of(statement)]
+            used = frozenset().union(*{part.sources for part in parts if isinstance(part, Expr)})
+            used |= {statement.buffer for statement in statements if isinstance(statement, Fetch)}
             parts += [function.scratch_bytes, *(axis.extent for axis in function.grid)]
-            sizes = sorted({var for part in parts for var in part.vars if isinstance(var, Size)}, key=lambda x: x.name)
+            variables = frozenset().union(*{part.vars for part in parts})
+            sizes = sorted((var for var in variables if isinstance(var, Size)), key=lambda size: size.name)
             function = replace(function, buffers=tuple(x for x in buffers.values() if x in used), sizes=tuple(sizes))
             written = frozenset(storages[block.name].buffer.name for block in blocks if not block.is_in_scratch)
             launches.append(Launch(function, blocks, written))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from einfuse._base.dtypes import DType
+from einfuse._expr import build
 from einfuse._expr.build import Operand, apply, bitcast, cast, select
 from einfuse._expr.scalar import Expr
 from einfuse._loops.ir import Rarely
@@ -41,25 +42,35 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    """`2**n * e**r` with `|r| <= ln(2) / 2`. The scale is `2**(n - 1)` and the polynomial doubled, to reach the top."""
-    x = _clamp(x, -87.5, 89.0)
+    """`2**n * e**r` with `|r| <= ln(2) / 2`. The scale is `2**(n - 1)` and the polynomial doubled, to reach the top.
+
+    A float instruction that makes a subnormal is very slow on x86, so small results are computed `2**64` times too
+    large, and brought down as integers. Adding `least` rounds them where a subnormal would be.
+    """
+    x, least = _clamp(x, -105.0, 89.0), 2.0 ** (64 - 126)
+    is_small = apply("lt", x, -64)
     shifted = _fma(x, 1 / math.log(2), _ROUNDER + 126)
     n = apply("sub", shifted, _ROUNDER + 126)
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    scale = bitcast(apply("shl", bitcast(shifted, _I32), 23), _F32)
-    return apply("mul", _polynomial(r, [2 * c for c in (1, 1, *_EXP)]), scale)
+    scale = apply("shl", bitcast(shifted, _I32), 23)
+    scale = select(is_small, apply("add", scale, 64 << 23), scale)
+    y = apply("mul", _polynomial(r, [2 * c for c in (1, 1, *_EXP)]), bitcast(scale, _F32))
+    lowered = apply("sub", bitcast(apply("add", y, apply("max", y, least)), _I32), (64 + 1) << 23)
+    return bitcast(select(is_small, lowered, bitcast(y, _I32)), _F32)
 
 
 def log(x: Expr) -> Expr:
     """`n * ln(2) + log(1 + f)` with `1 + f` between the square roots of 1/2 and 2."""
-    bits = bitcast(x, _I32)
+    # A subnormal's bits, as an integer, are its value over 2**-149.
+    normalized = apply("sub", bitcast(cast(bitcast(x, _I32), _F32), _I32), 149 << 23)
+    bits = select(apply("lt", x, 2.0**-126), normalized, bitcast(x, _I32))
     n = apply("shr", apply("sub", bits, 0x3F3504F3), 23)
     f = apply("sub", bitcast(apply("sub", bits, apply("shl", n, 23)), _F32), 1)
     power = cast(n, _F32)
     tail = _fma(apply("mul", f, f), _polynomial(f, _LOG), apply("mul", power, _LN2_LOW))
     finite = _fma(power, _LN2_HIGH, apply("add", f, tail))
-    not_positive = select(apply("lt", x, 0), apply("mul", x, math.nan), -math.inf)
-    return select(apply("lt", x, 2.0**-126), not_positive, select(apply("lt", x, math.inf), finite, x))
+    not_positive = select(apply("lt", x, 0), build.const(math.nan, _F32), -math.inf)
+    return select(apply("le", x, 0), not_positive, select(apply("lt", x, math.inf), finite, x))
 
 
 def log1p(x: Expr) -> Expr:
@@ -99,9 +110,9 @@ def _sine(x: Expr, phase: float, name: str) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    """`exp(y * log(x))`. Where that would be inexact, or `x` is not positive, the C library decides."""
+    """`exp(y * log(x))`. The C library takes large results, bases that are not positive, and whole exponents."""
     exponent = apply("mul", y, log(x))
-    ordinary = apply("lt", apply("abs", exponent), 8)
+    ordinary = apply("and", apply("lt", apply("abs", exponent), 8), apply("ne", apply("round", y), y))
     return Rarely(apply("not", ordinary), apply("pow", x, y), exp(exponent))
 
 

@@ -1,14 +1,17 @@
 """Where each stage's elements live: in memory, or in a padded scratch tile."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from einfuse._base.limits import ALIGNMENT, SPARE_BYTES
 from einfuse._expr.index import ONE, ZERO, Axis, Index, round_up
-from einfuse._loops.ir import Buffer, Space
+from einfuse._expr.memo import remembered
+from einfuse._expr.scalar import Read
+from einfuse._loops.ir import Buffer, Lane, Space
 from einfuse._schedule.nest import Block, Kind
 from einfuse._schedule.regions import Spans
-from einfuse._tensor.kernel import Param
+from einfuse._tensor.ir import Stage, indices_of
+from einfuse._tensor.kernel import Param, handle
 
 _LARGEST_ON_STACK = 2048
 _CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of the first-level cache
@@ -16,15 +19,35 @@ _CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of t
 
 @dataclass(frozen=True)
 class Storage:
-    """The element at `axes` is `buffer[formula]`. Rows are padded to a multiple of `row_unit` elements."""
+    """The element at `axes` is `buffer[formula]`. Rows are padded to a multiple of `row_unit` elements.
+
+    If it `holds_accumulators`, an element is a whole vector of `lane`, and is never masked.
+    """
 
     buffer: Buffer
     axes: tuple[Axis, ...]
     formula: Index
     row_unit: int = 1
+    holds_accumulators: bool = False
+    lane: Lane | None = None
 
     def address(self, indices: Sequence[Index]) -> Index:
-        return self.formula.substitute(dict(zip(self.axes, indices, strict=True)))
+        return _address(self.formula, self.axes, tuple(indices))
+
+
+Storages = Mapping[str, Storage]
+
+
+@remembered
+def _address(formula: Index, axes: tuple[Axis, ...], indices: tuple[Index, ...]) -> Index:
+    pairs = zip(axes, indices, strict=True)
+    return formula.substitute({axis: index for axis, index in pairs if index is not axis.index})
+
+
+@remembered
+def element_of(stage: Stage) -> Read:
+    """Where the stage's own result goes."""
+    return Read(handle(stage), indices_of(stage.axes))
 
 
 def memory_buffer(param: Param) -> Buffer:

@@ -150,7 +150,7 @@ entry:
   %finished = extractvalue %Job %fields, 7
   %offset = mul i64 %id, %stride
   %scratch = getelementptr i8, ptr %all.scratch, i64 %offset
-  %flags = call i32 @flush_subnormals()
+  %flags = call i32 @set_ieee_flags()
   br label %next.phase
 next.phase:
   %phase = phi i64 [ 0, %entry ], [ %phase.next, %phase.done ]

@@ -30,15 +30,14 @@ define internal void @restore_flags(i32 %flags) nounwind {
   call void @llvm.x86.sse.ldmxcsr(ptr %slot)
   ret void
 }
-define internal i32 @flush_subnormals() nounwind {
+define internal i32 @set_ieee_flags() nounwind {
   %slot = alloca i32
   call void @llvm.x86.sse.stmxcsr(ptr %slot)
   %flags = load i32, ptr %slot
-  call void @restore_flags(i32 40896) ; round to nearest, no traps, subnormal operands and results are zero
+  call void @restore_flags(i32 8127) ; IEEE_MODE of _target/cpu.py
   ret i32 %flags
 }
 """
-# AArch64 handles subnormals at full speed.
 _ARM = """
 declare void @llvm.aarch64.isb(i32)
 define internal void @pause() nounwind {
@@ -48,7 +47,7 @@ define internal void @pause() nounwind {
 define internal void @restore_flags(i32 %flags) nounwind {
   ret void
 }
-define internal i32 @flush_subnormals() nounwind {
+define internal i32 @set_ieee_flags() nounwind {
   ret i32 0
 }
 """

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from einfuse._expr.build import marked
 from einfuse._expr.index import (
     ONE,
     ZERO,
@@ -27,7 +28,7 @@ from einfuse._expr.index import (
     minimum,
     product,
 )
-from einfuse._expr.scalar import Lookup
+from einfuse._expr.scalar import Expr, Lookup, NonNeg, Op
 from einfuse._schedule.nest import Block, Nest, Site
 
 Interval = tuple[Index, Index]  # the first and last value
@@ -69,8 +70,43 @@ def regions_inside(nest: Nest, site: Site, host_spans: Spans) -> dict[str, Spans
             spatial = needed(nest, block, regions)
         else:
             spatial = [full[axis] if lead is None else host_spans[lead] for axis, lead in enumerate(block.follows)]
-        regions[block.name] = (*spatial, *full[block.stage.rank :])
+        regions[block.name] = with_terms(block, spatial)
     return regions
+
+
+def with_terms(block: Block, spans: Sequence[Span]) -> Spans:
+    """The spans of a block's output axes, and of the terms that those need: all but what is `skippable` for each."""
+    stage = block.stage
+    result = [*spans[: stage.rank], *whole(block)[stage.rank :]]
+    for claim in _conjuncts(marked(stage.body, "skippable")):
+        places = [place for place in range(stage.rank, len(result)) if stage.all_axes[place] in claim.vars]
+        if len(places) == 1:
+            outputs = dict(zip(stage.axes, spans, strict=False))
+            result[places[0]] = _where_possible(claim, stage.all_axes[places[0]], result[places[0]], outputs)
+    return tuple(result)
+
+
+def _conjuncts(condition: Expr) -> list[Index]:
+    """Indices that are not negative wherever the condition holds."""
+    if isinstance(condition, Op) and condition.name == "and":
+        return [claim for arg in condition.args for claim in _conjuncts(arg)]
+    return [condition.index] if isinstance(condition, NonNeg) and not condition.index.lookups else []
+
+
+def _where_possible(claim: Index, axis: Axis, span: Span, outputs: Mapping[Axis, Span]) -> Span:
+    """The part of the axis's span where `slope * (axis // size) + rest >= 0` holds for some of the outputs."""
+    atom = next(atom for atom in claim.atoms() if axis in atom.vars)
+    slope, rest = claim.separate(atom)
+    size = ONE if atom is axis else atom.b if isinstance(atom, FloorDiv) and atom.a is axis.index else ZERO
+    if not slope.value or not size.value or axis in rest.vars or (interval := _interval(rest, outputs)) is None:
+        return span
+    start, end = span.start, span.start + span.extent
+    if slope.value > 0:
+        start = minimum(maximum(start, ceil_div(-interval[1], slope) * size), end)
+    else:
+        end = maximum(minimum(end, (interval[1] // -slope + 1) * size), start)
+    extent = maximum(end - start, 0)
+    return Span(start, extent, span.capacity) if extent.value is None else Span.exactly(start, extent)
 
 
 def tight_trips(nest: Nest) -> dict[tuple[str, str], Index]:

@@ -12,7 +12,7 @@ from typing import Any
 from einfuse._backends.gpu.schedule.choose import gpu_schedules, needs_two_phases, sketch
 from einfuse._backends.gpu.schedule.draft import Choices
 from einfuse._schedule.gpu.boxes import is_shared
-from einfuse._schedule.gpu.limits import shared_bytes, totals_of
+from einfuse._schedule.gpu.limits import accumulator_loops, shared_bytes
 from einfuse._schedule.gpu.placement import Placed, Placement, place
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Step, runnable
@@ -97,7 +97,7 @@ class _GpuSpace(Space):
             turns *= value(level.var.extent) if level.var and level.kind is not Kind.VIRTUAL_THREAD else 1
             inside += [entry for guest in level.guests for entry in self._stage(guest, launch, turns)]
         turns *= prod(axis.extent.hi for axis in placed.virtual)
-        totals = prod(axis.extent.hi for axis in totals_of(placed)) if stage.reducer else 0
+        totals = prod(axis.extent.hi for axis in accumulator_loops(placed)) if stage.reducer else 0
         vector = placed.levels[-1].var if placed.levels and placed.levels[-1].kind is Kind.VECTOR else None
         width, barriers = vector.extent.hi if vector else 1, outer * (is_shared(placed.block) + bool(placed.across))
         each = 1 + instructions(stage.body) / 2 + 4 * len(stage.reads) / max(totals, width) ** 0.5

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 
 KIB = 1024
+# x86's MXCSR: round to nearest with no traps; the second also takes subnormals as zero. Every sticky flag is set
+# already, since raising one is slow.
+IEEE_MODE, FLUSHING_MODE = 0x1FBF, 0x9FFF
 DOTS = {"avx512vnni": "dot_uint8", "avxvnni": "dot_uint8", "dotprod": "dot_int8"}
 
 

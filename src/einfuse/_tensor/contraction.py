@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from einfuse._expr.build import MARKERS, unmarked
 from einfuse._expr.index import Axis
 from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Expr, Op, Read
@@ -127,11 +128,11 @@ def epilogue_of(reduction: Tensor, readers: Sequence[Tensor], in_order: bool = T
 
 def term_of(stage: Stage) -> Expr:
     """The body, without any note of where it need not be computed."""
-    return stage.body.args[1] if is_marked(stage.body) else stage.body
+    return unmarked(stage.body)
 
 
 def is_marked(body: Expr) -> bool:
-    return isinstance(body, Op) and body.name in ("wanted", "skippable")
+    return isinstance(body, Op) and body.name in MARKERS
 
 
 def reduced_reads(stage: Stage) -> list[Read]:

@@ -223,6 +223,8 @@ class _Grid:
                 return np.where(*args)
             case "word":
                 return joined(*args)
+            case "wanted" | "skippable":
+                return args[1]
         if node.dtype.is_half:
             args = [arg.astype(np.float32) for arg in args]
         return OPERATORS[node.name].compute(*args)

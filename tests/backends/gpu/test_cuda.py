@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.random_programs import RandomProgram
 
 import einfuse
 from einfuse import ops
+from einfuse._backends.gpu.emit.nvrtc import assemble
 from einfuse._runtime.gpu.arrays import DeviceArray, _contents
 from einfuse._target import cuda
 from einfuse._tensor.interpreter import interpret
@@ -200,3 +202,23 @@ def test_a_size_from_data_and_timings(device):
     np.testing.assert_array_equal(module(on_device(np.float32([0, 2, 0, 5]))), [[1, 3]])
     module._executable.run([np.float32([1, 0])], timings)
     assert timings and all(start <= end for _, start, end in timings)
+
+
+def test_no_load_moves_above_the_barrier_after_another_threads_store():
+    model = onnx_model(
+        "(float[4,8192] x) => (float[4,8192] y, float[4,1] u) { u = ReduceMean(x, axes) y = Sub(x, u) }",
+        axes=np.array([1]),
+    )
+    (kernel,) = einfuse.compile(model, target="cuda:sm_90").kernels
+    parts = assemble(kernel.source, "sm_90").ptx.split("bar.sync")
+    (stored,) = {at for part in parts[:-1] for at in re.findall(r"st\.global\.[fb]32\s+(\[.*?\])", part)}
+    loads = [bool(re.search(rf"ld\.global\.[fb]32\s+%\w+, {re.escape(stored)}", part)) for part in parts]
+    assert loads[-1] and not any(loads[:-1])
+
+
+def test_a_scaled_score_is_rounded_before_its_maximum_is_taken_from_it():
+    """Fused with the difference, the product would exceed its own maximum, and the exponential overflow."""
+    model = onnx_model("(float[4,64] x) => (float[4,64] y) { s = Mul(x, c) y = Softmax(s) }", c=np.float32(0.3))
+    for kernel in einfuse.compile(model, target="cuda:sm_90").kernels:
+        ptx = assemble(kernel.source, "sm_90").ptx
+        assert "sub.rn.f32" in ptx and not re.search(r"\t(mul|sub)\.f32", ptx)  # only unmarked ones may be fused

@@ -163,3 +163,14 @@ def test_the_command_line_with_and_without_a_driver(tmp_path):
     assert "in kernels" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     absent = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYOPENCL_CTX": "no such one"})
     assert absent.returncode == 1 and "no OpenCL driver" in absent.stderr and "Traceback" not in absent.stderr
+
+
+def test_a_scaled_row_of_the_lowest_float_has_a_softmax():
+    y = compile_for_opencl(ops.softmax(ops.input("x", [4, 64]) * 0.3))(np.full((4, 64), np.finfo("f").min))
+    np.testing.assert_array_equal(y, np.float32(1 / 64))
+
+
+def test_a_long_sum_does_not_drift():
+    x = np.full((400_000, 40), 0.1, np.float32)
+    total = compile_for_opencl(ops.einstein("y[B] +=! x[A, B]", x=ops.input("x", x.shape)))(x)
+    np.testing.assert_allclose(total, 40_000, rtol=4e-6)

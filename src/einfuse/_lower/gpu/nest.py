@@ -1,30 +1,42 @@
 """Emits the statements of one launch.
 
-Virtual threads become the innermost loops of each stage that depends on them. A reduction keeps a total in a register
+Virtual threads become the innermost loops of each stage that depends on them. A reduction keeps an accumulator
 for each iteration of the spatial loops inside its first reducing one.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, Index, is_within, product, round_up
-from einfuse._expr.scalar import Expr, postorder
-from einfuse._loops.ir import Barrier, Buffer, For, Function, Load, Space, Statement, Write
+from einfuse._expr.scalar import Expr, Read, postorder
+from einfuse._loops.ir import Barrier, Buffer, For, Function, Space, Statement, guarded
+from einfuse._lower.arithmetic import Arithmetic
 from einfuse._lower.gpu.across import all_reduce
 from einfuse._lower.gpu.tensor_cores import tile_products
-from einfuse._lower.gpu.threads import Leaf, Storages, ThreadValues, combined, innermost, looped, registers
-from einfuse._lower.storage import Storage
-from einfuse._lower.tiles import guarded
-from einfuse._lower.values import Point
+from einfuse._lower.gpu.threads import ThreadValues, innermost, looped, private
+from einfuse._lower.reductions import (
+    BANK,
+    BANKED,
+    TOTAL,
+    Accumulator,
+    Assignment,
+    SumBlocks,
+    accumulated,
+    accumulator,
+    combined,
+)
+from einfuse._lower.storage import Storage, Storages, element_of
 from einfuse._schedule.gpu.boxes import is_shared
-from einfuse._schedule.gpu.limits import SHARED_ALIGNMENT, sums_in_place, totals_of
+from einfuse._schedule.gpu.limits import SHARED_ALIGNMENT, accumulator_loops, sums_in_place
 from einfuse._schedule.gpu.placement import Claims, Level, Placed, place
 from einfuse._schedule.nest import Block, Kind, Nest
 from einfuse._target.gpu import Gpu
 
+_MOST_BANKS_IN_REGISTERS = 16  # more would cost a processor some of its resident threads
 Levels = Sequence[Level]
 Rest = Callable[[Storages, bool], list[Statement]]  # given whether a serial loop encloses it
 
@@ -53,15 +65,14 @@ def _scratch(placed: Placed) -> Storage:
 class _Lowering:
     def __init__(self, nest: Nest, gpu: Gpu, threads: Sequence[Axis]) -> None:
         self.nest, self.gpu, self.threads = nest, gpu, threads
+        self._arithmetic = Arithmetic(inlines_functions=False)
 
     def stage(self, placed: Placed, storages: Storages, repeats: bool) -> list[Statement]:
-        if placed.block.stage.reducer is not None:
-            return self._reduction(placed, storages, repeats)
-
-        def assign(values: ThreadValues) -> list[Statement]:
-            return [_stored(placed, values, values.expr(placed.block.stage.body))]
-
-        return self._points(placed, placed.levels, self._writes(placed), assign)(storages, repeats)
+        stage = placed.block.stage
+        body = self._arithmetic.expr(stage.body)
+        if stage.reducer is not None:
+            return self._reduction(placed, body, storages, repeats)
+        return self._assign(placed, placed.levels, element_of(stage), body)(storages, repeats)
 
     def _writes(self, placed: Placed) -> Claims:
         """Of threads that have the same point, one stores it, unless each has a copy."""
@@ -69,48 +80,68 @@ class _Lowering:
         idle = [] if is_private else [axis for axis in self.threads if axis not in placed.output_vars]
         return (*placed.exists, *(-axis.index for axis in idle))
 
-    def _reduction(self, placed: Placed, storages: Storages, repeats: bool) -> list[Statement]:
+    def _reduction(self, placed: Placed, body: Expr, storages: Storages, repeats: bool) -> list[Statement]:
         stage, first = placed.block.stage, next(place for place, level in enumerate(placed.levels) if level.reduces)
-        reducer, inner, held = stage.reducer, placed.levels[first:], totals_of(placed)
+        reducer, inner, held = stage.reducer, placed.levels[first:], accumulator_loops(placed)
         assert reducer is not None
-        total, in_place = registers("total", placed, held), sums_in_place(placed)
+        end = next((place for place, level in enumerate(inner) if level.name == placed.block.tensorized), None)
+        lengths = [(x.trips if x.reduces and x.var else ONE, x.kind is Kind.SERIAL) for x in inner[:end]]
+        blocks, places, in_place = SumBlocks.of(stage, lengths), accumulator(stage.dtype), sums_in_place(placed)
+        crowded = prod(axis.extent.hi for axis in held) > _MOST_BANKS_IN_REGISTERS
+        own = {name: private(name, placed, held) for name in (TOTAL, BANKED)}
+        own[BANK] = private(BANK, placed, held, Space.SCRATCH if crowded else Space.STACK)
         if in_place:
-            total = ThreadValues(Point({}), storages).place(storages[stage.name], placed.point[: stage.rank])
+            storage = storages[stage.name]
+            own[TOTAL] = replace(own[TOTAL], buffer=storage.buffer, formula=storage.address(placed.point[: stage.rank]))
         spatial = [
             replace(x, guests=(), kind=Kind.UNROLL if x.kind is Kind.SERIAL else x.kind) for x in inner if not x.reduces
         ]
 
-        def update(values: ThreadValues) -> list[Statement]:
-            return [Write(values.element(total), combined(reducer, values.element(total), values.expr(stage.body)))]
+        def for_each(axes: Sequence[Axis], step: Callable[[Accumulator], list[Assignment]]) -> list[Statement]:
+            return looped(axes, [line for pair in step(places) for line in ThreadValues({}, own).assign(*pair)])
 
-        def products(storages: Storages, _: bool) -> list[Statement]:
-            if not _is_padded(placed, storages):
+        def terms(storages: Storages, _: bool) -> list[Statement]:
+            storages, is_padded = {**storages, **own}, _is_padded(placed, storages)
+            if end is None:
+                claims = placed.counts if is_padded else placed.exists + placed.counts
+                update = combined(reducer, places.total, body)
+                return innermost(placed, _vector(inner), claims, storages, lambda x: x.assign(places.total, update))
+            if not is_padded:
                 raise ScheduleError(
                     f"{stage.name} cannot be tensorized: whole tiles of its operands must be in scratch"
                 )
-            return tile_products(placed, self.threads, total, storages)
+            return tile_products(placed, self.threads, places.total, storages)
 
-        def terms(storages: Storages, _: bool) -> list[Statement]:
-            claims = placed.counts if _is_padded(placed, storages) else placed.exists + placed.counts
-            return innermost(placed, _vector(inner), claims, storages, update)
+        def in_blocks(storages: Storages, repeats: bool) -> list[Statement]:
+            assert blocks is not None
+            loops = inner[blocks.position : end]
+            statements = self._loops(placed, loops, terms)(storages, repeats)
+            # A loop over accumulators around these keeps its counter, so only those inside it are banked.
+            within = [axis for axis in held if all(axis is not x.var for x in inner[: blocks.position] if _is_loop(x))]
+            return blocks.cut(statements, f"{stage.name}.{loops[0].name}", partial(for_each, within))
 
         def accumulate(storages: Storages, repeats: bool) -> list[Statement]:
-            statements = looped(held, [Write(total, reducer.identity(stage.dtype))])
-            end = next((place for place, level in enumerate(inner) if level.name == placed.block.tensorized), None)
-            statements += self._loops(placed, inner[:end], terms if end is None else products)(storages, repeats)
+            if blocks is None:
+                work = self._loops(placed, inner[:end], terms)(storages, repeats)
+            else:
+                work = self._loops(placed, inner[: blocks.position], in_blocks)(storages, repeats)
+            statements = accumulated(reducer.identity(stage.dtype), work, blocks, partial(for_each, held))
             if placed.across:
+                total = ThreadValues({}, own).read(places.total)
                 statements += looped(held, all_reduce(total, reducer, placed.across, self.threads, self.gpu))
-            finish = self._points(
-                placed, spatial, self._writes(placed), lambda x: [_stored(placed, x, x.element(total))]
-            )
-            return statements if in_place else statements + finish(storages, repeats)
+            if not in_place:
+                statements += self._assign(placed, spatial, element_of(stage), places.total)(
+                    {**storages, **own}, repeats
+                )
+            return statements
 
         return self._loops(placed, placed.levels[:first], accumulate)(storages, repeats)
 
-    def _points(self, placed: Placed, levels: Levels, claims: Claims, leaf: Leaf) -> Rest:
-        return self._loops(
-            placed, levels, lambda storages, _: innermost(placed, _vector(levels), claims, storages, leaf)
-        )
+    def _assign(self, placed: Placed, levels: Levels, place: Read, value: Expr) -> Rest:
+        def leaf(storages: Storages, _: bool) -> list[Statement]:
+            return innermost(placed, _vector(levels), self._writes(placed), storages, lambda x: x.assign(place, value))
+
+        return self._loops(placed, levels, leaf)
 
     def _loops(self, placed: Placed, levels: Levels, leaf: Rest) -> Rest:
         if not levels or levels[0].kind is Kind.VECTOR:
@@ -164,17 +195,17 @@ class _Lowering:
         first, fetch, publish, current = list[Statement](), list[Statement](), list[Statement](), dict(storages)
         for guest in guests:
             name, storage = guest.block.name, storages[guest.block.name]
-            staged = registers("staged", guest, [level.var for level in guest.levels if level.var])
+            stage, staged = guest.block.stage, accumulator(guest.block.stage.dtype).total
+            registers = private("staged", guest, [level.var for level in guest.levels if level.var])
 
             def half(turn: Index, storage: Storage = storage) -> Storage:
                 formula = storage.formula.substitute({var: turn}) + turn % 2 * (storage.buffer.size // 2)
                 return replace(storage, formula=formula)
 
-            ahead, later = guest.moved({var: var.index + 1}), {**storages, name: half(var.index + 1)}
+            ahead, later = guest.moved({var: var.index + 1}), {**storages, name: half(var.index + 1), TOTAL: registers}
             first += self.stage(guest.moved({var: ZERO}), {**storages, name: half(ZERO)}, False)
-            load, store = _staging(ahead, staged)
-            fetch += self._points(ahead, ahead.levels, self._writes(ahead), load)(later, True)
-            publish += self._points(ahead, ahead.levels, self._writes(ahead), store)(later, True)
+            fetch += self._assign(ahead, ahead.levels, staged, self._arithmetic.expr(stage.body))(later, True)
+            publish += self._assign(ahead, ahead.levels, element_of(stage), staged)(later, True)
             current[name] = half(var.index)
         if not guests:
             return [], [], [], storages
@@ -188,26 +219,19 @@ class _Lowering:
         )
 
 
-def _staging(placed: Placed, staged: Load) -> tuple[Leaf, Leaf]:
-    return (
-        lambda values: [Write(values.element(staged), values.expr(placed.block.stage.body))],
-        lambda values: [_stored(placed, values, values.element(staged))],
-    )
+def _is_loop(level: Level) -> bool:
+    """Whether it is made where it stands. Virtual threads are made innermost."""
+    return level.kind is not Kind.VIRTUAL_THREAD
 
 
 def _vector(levels: Levels) -> Axis | None:
     return levels[-1].var if levels and levels[-1].kind is Kind.VECTOR else None
 
 
-def _stored(placed: Placed, values: ThreadValues, value: Expr) -> Statement:
-    position = tuple(values.index(axis.index) for axis in placed.block.stage.axes)
-    return Write(values.place(values.storages[placed.block.name], position), value)
-
-
 def _is_padded(placed: Placed, storages: Storages) -> bool:
     """Whether all its reads stay within scratch. Outputs that do not exist can then be computed, and not stored."""
     stage = placed.block.stage
-    values = ThreadValues(Point(dict(zip(stage.all_axes, placed.point, strict=True))), storages)
+    values = ThreadValues(dict(zip(stage.all_axes, placed.point, strict=True)), storages)
     if any(index.lookups for node in postorder([stage.body]) for index in node.indices):
         return False
     for read in stage.reads:

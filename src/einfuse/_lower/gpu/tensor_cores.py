@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from einfuse._expr import build
 from einfuse._expr.index import Axis, Index, Var, as_index
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr
-from einfuse._loops.ir import PAIR, Load, Statement, TileProduct
-from einfuse._lower.gpu.threads import Storages, ThreadValues
-from einfuse._lower.values import Point
+from einfuse._expr.scalar import Expr, Read
+from einfuse._loops.ir import PAIR, Statement, TileProduct
+from einfuse._lower.gpu.threads import ThreadValues
+from einfuse._lower.storage import Storages
 from einfuse._schedule.gpu.placement import Placed
 from einfuse._schedule.gpu.tensor_cores import DEPTH, QUAD, operands_of
 
 _Values = dict[Var, Index]
 
 
-def tile_products(placed: Placed, threads: Sequence[Axis], total: Load, storages: Storages) -> list[Statement]:
+def tile_products(placed: Placed, threads: Sequence[Axis], total: Read, storages: Storages) -> list[Statement]:
     """All threads of a warp take part, so a term that does not count is a zero."""
     operands, lane = operands_of(placed, threads), threads[0]
     group, member = lane.index // QUAD, lane.index % QUAD
@@ -25,7 +25,7 @@ def tile_products(placed: Placed, threads: Sequence[Axis], total: Load, storages
     def fragment(read: Expr, values: _Values) -> Expr:
         mapper = Mapper(values)
         holds = build.all_of(build.nonneg(mapper.index(claim)) for claim in placed.counts)
-        return ThreadValues(Point({}, PAIR), storages).expr(build.when(holds, mapper.expr(read), 0))
+        return ThreadValues({}, storages, PAIR).expr(build.when(holds, mapper.expr(read), 0))
 
     products: list[Statement] = []
     for rows, columns in itertools.product(_pairs(operands.rows), _pairs(operands.columns)):
@@ -33,7 +33,7 @@ def tile_products(placed: Placed, threads: Sequence[Axis], total: Load, storages
         # Column `group` of the tile is held by thread `group // 2` of each quad, as its first or its second.
         column = {axis: at + (columns[1][axis] - at) * (group % 2) for axis, at in columns[0].items()}
         b = [fragment(operands.b, column | {lane: group // 2, operands.depth: k}) for k in halves]
-        totals = [ThreadValues(Point({**row, **each}), storages).element(total) for row in rows for each in columns]
+        totals = [ThreadValues(row | each, storages).read(total) for row in rows for each in columns]
         products.append(TileProduct(tuple(totals), tuple(a), tuple(b)))
     return products
 

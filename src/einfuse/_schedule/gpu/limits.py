@@ -53,8 +53,8 @@ def _verify_collisions(nest: Nest, block: Block) -> None:
                 raise ScheduleError(f"{block.name} must share all the loops of {host.name} that are bound to blocks")
 
 
-def totals_of(placed: Placed) -> list[Axis]:
-    """The loops whose iterations each have a total of their own, while a reduction runs."""
+def accumulator_loops(placed: Placed) -> list[Axis]:
+    """The loops whose iterations each have an accumulator of their own, while a reduction runs."""
     first = next(place for place, level in enumerate(placed.levels) if level.reduces)
     inner = [x.var for x in placed.levels[first:] if x.var and not x.reduces and x.kind is not Kind.VIRTUAL_THREAD]
     return [*placed.virtual, *inner]
@@ -110,7 +110,7 @@ def _private_bytes(placed: Placed) -> int:
     if virtual > _MOST_VIRTUAL_THREADS:
         raise ScheduleError(f"{block.name} has {virtual} virtual threads; the most is {_MOST_VIRTUAL_THREADS}")
     held = _elements(placed) * virtual if block.is_in_scratch and not is_shared(block) else 0
-    totals = prod(axis.extent.hi for axis in totals_of(placed)) if block.stage.reducer else 0
+    totals = prod(axis.extent.hi for axis in accumulator_loops(placed)) if block.stage.reducer else 0
     if max(held, totals) * block.stage.dtype.bytes > _MOST_PRIVATE_BYTES:
         raise ScheduleError(f"each thread would hold more than {_MOST_PRIVATE_BYTES} bytes of {block.name}; tile it")
     return (held + totals * (not sums_in_place(placed))) * block.stage.dtype.bytes

@@ -5,6 +5,7 @@ from einfuse._target.cpu import Target
 
 DOTS = {"dot_int16": (16, "ashr"), "dot_int8": (8, "ashr"), "dot_uint8": (8, "lshr")}
 _PAIRS = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_PAIR_FEATURES = {4: "sse3", 8: "avx2", 16: "avx512bw"}
 
 
 def _as(text: Text, value: Value, element: str, width: int) -> Value:
@@ -15,7 +16,8 @@ def dot(text: Text, target: Target, name: str, a: Value, b: Value, total: Value 
     """`total` plus the products. None saturates: the operands of pairs come from 8 bits."""
     (bits, first_shift), (a, b, start) = DOTS[name], text.alike(a, b, total or constant(0, "i32"))
     width = a.width
-    if name == target.dot and 4 <= width <= target.lanes:
+    feature = _PAIR_FEATURES.get(width) if name == "dot_int16" else target.dot_feature
+    if name == target.dot and feature in target.features and 4 <= width <= target.lanes:
         narrow = [_as(text, x, f"i{bits}", width * 32 // bits) for x in (a, b)]
         if name != "dot_int16":
             callee = f"llvm.x86.avx512.vpdpbusd.{32 * width}" if target.is_x86 else "llvm.aarch64.neon.sdot.v4i32.v16i8"

@@ -14,11 +14,11 @@ from einfuse._backends.cpu.emit.memory import Access, Memory, offset_pointer
 from einfuse._backends.cpu.emit.operators import emit_operator
 from einfuse._backends.cpu.emit.text import Text, Value, constant, constant_vector, element_type, type_name
 from einfuse._base.dtypes import DType
-from einfuse._expr.build import TRUE, apply, cast
+from einfuse._expr.build import TRUE
 from einfuse._expr.index import ONE, Atom, Binary, FloorDiv, Index, Max, Min, Monomial, Var
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Source, postorder
 from einfuse._loops import ir
-from einfuse._target.cpu import Target
+from einfuse._target.cpu import FLUSHING_MODE, IEEE_MODE, Target
 
 _NARROW = 1 << 30  # indices within this are compared in 32-bit lanes
 
@@ -58,31 +58,7 @@ def _written(body: Sequence[ir.Statement]) -> set[Source]:
 
 
 def _operands(node: Expr) -> Sequence[Expr]:
-    if isinstance(node, ir.Rarely):
-        return node.args[::2]
-    if isinstance(node, Op) and (product := _fusable_product(node) or _fusable_dot(node)):
-        return (*product.args, node.args[node.args[0] is product])
-    return node.args
-
-
-def _fusable_product(node: Op) -> Op | None:
-    """Only sums take a fused multiply: in `a * b - max(a * b)` both products must be rounded alike."""
-    if node.name == "add" and node.dtype.is_float and not node.dtype.is_half:
-        for arg in reversed(node.args):
-            if isinstance(arg, Op) and arg.name == "mul":
-                return arg
-    return None
-
-
-def _fusable_dot(node: Op) -> Op | None:
-    found = (arg for arg in reversed(node.args) if isinstance(arg, Op) and arg.name in dots.DOTS)
-    return next(found, None) if node.name == "add" else None
-
-
-def _by_way_of_int32(value: Expr) -> Expr:
-    """A float32 as an int64, where only the conversion to 32 bits is a vector instruction."""
-    wide = Op("cast", (Op("cast", (value,), DType.FLOAT64),), DType.INT64)
-    return ir.Rarely(apply("le", 2.0**31, apply("abs", value)), wide, cast(cast(value, DType.INT32), DType.INT64))
+    return node.args[::2] if type(node) is ir.Rarely else node.args
 
 
 class _Emitter:
@@ -90,9 +66,9 @@ class _Emitter:
         self.text, self.target = Text(), target
         self.memory = Memory(self.text, target.has_cheap_masks)
         self.converts_halves = not target.is_x86 or "f16c" in target.features
-        self.lacks_wide_casts = target.is_x86 and "avx512dq" not in target.features
         self.vars: dict[Var, Value] = {ir.FIRST_TASK: Value("%first", "i64"), ir.END_TASK: Value("%end", "i64")}
         self.bases: dict[ir.Buffer, Value] = {}
+        self.registers: dict[tuple[ir.Buffer, int], Value] = {}
         self.mutable = _written(function.body)
         self.readers: dict[Source, list[Expr]] = defaultdict(list)
         for place, buffer in enumerate(function.buffers):
@@ -127,6 +103,16 @@ class _Emitter:
                     self._branch(taken)
                 case ir.For():
                     self._loop(statement)
+                case ir.Flushing(inner):
+                    self._set_float_mode(FLUSHING_MODE)
+                    text.open()  # so that no value is shared with what follows
+                    self.statements(inner)
+                    text.line(*text.close())
+                    self._set_float_mode(IEEE_MODE)
+
+    def _set_float_mode(self, mode: int) -> None:
+        self.text.declarations.add(f"@mode{mode} = private constant i32 {mode}")
+        self.text.line(self.text.call("void", "llvm.x86.sse.ldmxcsr", Value(f"@mode{mode}", "ptr")))
 
     def _store(self, place: ir.Load, value: Value) -> None:
         stored = self.text.convert("zext", value, "i8") if place.dtype is DType.BOOL else value
@@ -176,16 +162,14 @@ class _Emitter:
         match node:
             case Op(name="cast") if not self.converts_halves and DType.FLOAT16 in (node.dtype, node.args[0].dtype):
                 return halves.cast(text, args[0], node.args[0].dtype, node.dtype)
-            case Op(name="cast", dtype=DType.INT64) if self.lacks_wide_casts and args[0].type.endswith("x float>"):
-                return self.expr(_by_way_of_int32(node.args[0]))
             case Op(name="unpack_int8"):
                 return dots.unpack(text, args[0])
-            case Op() if dot := node if node.name in dots.DOTS else _fusable_dot(node):
-                return dots.dot(text, self.target, dot.name, *args)
+            case Op() | ir.Dot() if node.name in dots.DOTS:
+                return dots.dot(text, self.target, node.name, *args)
             case ir.Word():
                 return self.memory.load(Access(self._pointer(node.buffer, node.indices[0]), "i32", 1))
             case Op():
-                return text.intrinsic("fmuladd", *args) if _fusable_product(node) else emit_operator(text, node, args)
+                return emit_operator(text, node, args)
             case ir.Load():
                 value = self.memory.load(self._access(node))
                 return text.binary("icmp ne", value, constant(0, "i8")) if node.dtype is DType.BOOL else value
@@ -227,6 +211,11 @@ class _Emitter:
     def _access(self, place: ir.Load) -> Access:
         buffer, address, lane = place.buffer, place.indices[0], place.lane
         element, size = _stored_type(buffer.dtype), buffer.dtype.bytes
+        if buffer.space is ir.Space.REGISTER:
+            width = lane.width if lane else 1
+            if (buffer, address.offset) not in self.registers:
+                self.registers[buffer, address.offset] = self.text.alloca(type_name(element, width))
+            return Access(self.registers[buffer, address.offset], element, size, width, width)
         mask = None if place.args[0] is TRUE else self.expr(place.args[0])
         if lane is None:
             return Access(self._pointer(buffer, address), element, size, mask=mask)
@@ -258,10 +247,8 @@ class _Emitter:
         if buffer not in self.bases:
             if buffer.space is ir.Space.SCRATCH:
                 base = offset_pointer(self.text, Value("%scratch", "ptr"), "i8", self.index(buffer.offset))
-            elif buffer.spare:
-                base = self.text.alloca(f"[{buffer.size.hi * buffer.dtype.bytes + buffer.spare} x i8]")
             else:
-                base = self.text.alloca(type_name(_stored_type(buffer.dtype), buffer.size.hi))
+                base = self.text.alloca(f"[{buffer.size.hi * buffer.dtype.bytes + buffer.spare} x i8]")
             self.bases[buffer] = base
         return self.bases[buffer]
 

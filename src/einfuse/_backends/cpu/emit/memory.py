@@ -1,6 +1,6 @@
 """Loads and stores of scalars and vectors, whole, partial or masked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from einfuse._backends.cpu.emit.text import Text, Value, constant, constant_vector, mangled, type_name
 
@@ -40,8 +40,12 @@ class Memory:
 
     def store(self, access: Access, value: Value) -> None:
         text = self.text
-        pointer, mask = self._resolve(access)
         value = text.splat(value, access.width)
+        if access.active == 1 < access.width and access.pointer.width == 1:
+            # LLVM 22 turns a one-lane masked store of a truncated vector into a scalar store of the wide element.
+            first = access.mask and text.first_lane(access.mask)
+            value, access = text.first_lane(value), replace(access, width=1, mask=first)
+        pointer, mask = self._resolve(access)
         if mask is not None:
             name = "store" if pointer.width == 1 else "scatter"
             text.line(_aligned(text.call("void", self._intrinsic(name, access), value, pointer, mask), pointer, access))

@@ -147,6 +147,9 @@ class Text:
             return self.pure(f"extractelement {a}, i64 {picks[0]}", a.element, 1, a)
         return self.pure(f"shufflevector {a}, {b}, {constant_vector(picks, 'i32')}", a.element, len(picks), a, b)
 
+    def first_lane(self, value: Value) -> Value:
+        return value if value.width == 1 else self.shuffle(value, value, [0])
+
     def call(self, result: str, name: str, *args: Value) -> str:
         """The text of a call, with its callee declared."""
         self.declarations.add(f"declare {result} @{name}({', '.join(arg.type for arg in args)})")

@@ -36,6 +36,7 @@ INLINE f32 from_float16(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h
 INLINE u16 to_float16(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 """
 _OPENCL_PRELUDE = """
+#pragma OPENCL FP_CONTRACT OFF
 #define INLINE static inline
 INLINE u32 bits_of_f32(f32 x) { return as_uint(x); }
 INLINE f32 f32_of_bits(u32 x) { return as_float(x); }

@@ -29,6 +29,7 @@ def _assemble(source: str, architecture: str, *more: bytes) -> Assembled:
     try:
         # With its own cache, NVRTC would not run the assembler again, and so not report on registers.
         options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=-v", b"--no-cache", b"-w", *more]
+        options.append(b"--fmad=false")  # lowering has fused what may be
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _output(nvrtc, program, "ProgramLog").decode().rstrip("\0")
         if status.name == "NVRTC_ERROR_INVALID_OPTION":

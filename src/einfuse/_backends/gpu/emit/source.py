@@ -15,7 +15,7 @@ from einfuse._base.dtypes import DType
 from einfuse._base.errors import CompilerError
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, Var, is_nonneg
-from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, postorder
+from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Source, postorder
 from einfuse._loops import ir
 from einfuse._target.gpu import Dialect
 
@@ -24,6 +24,18 @@ _NARROW = 1 << 31
 
 def emit(function: ir.Function, name: str, dialect: Dialect) -> str:
     return _Emitter(function, dialect).kernel(name)
+
+
+def _loaded(function: ir.Function) -> set[Source]:
+    values = []
+    for statement in ir.walk(function.body):
+        parts = (
+            [*statement.place.children(), statement.value]
+            if isinstance(statement, ir.Write)
+            else ir.parts_of(statement)
+        )
+        values += [part for part in parts if isinstance(part, Expr)]
+    return {source for value in values for source in value.sources}
 
 
 def _type_of(index: Index) -> str:
@@ -51,8 +63,12 @@ class _Emitter:
         kinds = [f"{spelling.memory}{'const ' * (x not in written)}{stored_type(x.dtype)}*" for x in function.buffers]
         kinds += ["i64"] * len(function.sizes) + [f"{spelling.memory}i32*"]
         names = [*map(self._declare, function.buffers), *map(self._declare, function.sizes), "status"]
+        # A qualified pointer tells the compiler that no barrier changes its memory, so loads could move above one.
+        loaded = _loaded(function)
+        exchanged = {self._names[x] for x in function.buffers if x in written and x in loaded}
         parameters = [
-            f"{x} {spelling.restrict} {y}" if "*" in x else f"{x} {y}" for x, y in zip(kinds, names, strict=True)
+            f"{kind} {spelling.restrict} {name}" if "*" in kind and name not in exchanged else f"{kind} {name}"
+            for kind, name in zip(kinds, names, strict=True)
         ]
         if self.dialect is Dialect.OPENCL:
             for place, (kind, parameter) in enumerate(zip(kinds, parameters, strict=True)):
@@ -60,7 +76,9 @@ class _Emitter:
                 pointer = f"({kind})({entry} < 0 ? weights + ~{entry} : arena + {entry})"
                 self._line(f"{parameter} = {pointer if '*' in kind else entry};")
             parameters = ["global u8* arena", "global u8* weights", "global const i64* table", "i32 first"]
-        for space, qualifier in ((ir.Space.SHARED, spelling.shared + " "), (ir.Space.STACK, "")):
+        # What is volatile stays out of the registers.
+        qualifiers = {ir.Space.SHARED: spelling.shared + " ", ir.Space.STACK: "", ir.Space.SCRATCH: "volatile "}
+        for space, qualifier in qualifiers.items():
             for buffer in function.declared(space):
                 self._line(f"{qualifier}{stored_type(buffer.dtype)} {self._declare(buffer)}[{max(buffer.size.hi, 1)}];")
         self._digits(function.grid, spelling.block)

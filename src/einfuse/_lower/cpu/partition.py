@@ -3,12 +3,12 @@
 for i in 34: y[i] = x[i - 1] if 1 <= i < 33 else 0   ->   y[0] = 0;  for i in 32: y[i + 1] = x[i];  y[33] = 0
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, Index, Var, ceil_div, maximum, minimum
 from einfuse._expr.mapper import Mapper
+from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Const, Expr, NonNeg, When, postorder
 from einfuse._schedule.regions import Span, Spans
 
@@ -22,14 +22,10 @@ class Piece:
     body: Expr
 
 
-def count_conditions(body: Expr) -> int:
-    return sum(1 for _ in _conditions(body))
-
-
 def cut(body: Expr, axes: tuple[Axis, ...], spans: Spans, along: int | None) -> list[Piece] | None:
     """One or two pieces in which the outermost condition that can be settled here is; None if there is none."""
     fixed: dict[Var, Index] = {axis: span.start for axis, span in zip(axes, spans, strict=True) if span.extent is ONE}
-    for condition in _conditions(body):
+    for condition in conditions(body):
         free = {var for var in condition.vars if var in axes and var not in fixed}
         index = condition.index.substitute(fixed)
         if not free:
@@ -62,16 +58,13 @@ def _narrowed(spans: Spans, along: int, offset: Index, extent: Index) -> Spans:
     return (*spans[:along], span, *spans[along + 1 :])
 
 
+@remembered
 def _assume(body: Expr, condition: Expr, holds: bool) -> Expr:
     return Mapper({}, known={condition: build.TRUE if holds else build.FALSE}).expr(body)
 
 
-def _conditions(body: Expr) -> Iterator[NonNeg]:
+@remembered
+def conditions(body: Expr) -> list[NonNeg]:
     """The comparisons of indices that guard something, outermost first."""
-    seen: set[Expr] = set()
-    for node in reversed(list(postorder([body]))):
-        if isinstance(node, When):
-            for part in postorder(node.args[:1], skip=seen):
-                seen.add(part)
-                if isinstance(part, NonNeg) and not part.index.lookups:
-                    yield part
+    tests = [node.args[0] for node in reversed(list(postorder([body]))) if isinstance(node, When)]
+    return [part for part in postorder(tests) if isinstance(part, NonNeg) and not part.index.lookups]

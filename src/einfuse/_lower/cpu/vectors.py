@@ -75,13 +75,13 @@ def _pairwise(vectors: Sequence[Expr], picks: range, lane: Lane) -> list[Expr]:
     return [Shuffle(a, b, tuple(picks), lane) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
 
 
-def across_lanes(reducer: Reducer, vectors: Sequence[Expr], lane: Lane) -> Expr:
+def across_lanes(reducer: Reducer, vectors: Sequence[Expr], lane: Lane | None) -> Expr:
     """All the elements of `vectors`, combined as a tree."""
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=False)
         vectors = [*(reducer.combine(a, b) for a, b in pairs), *vectors[len(vectors) // 2 * 2 :]]
-    total, half = vectors[0], lane.width // 2
-    while half:
+    total, half = vectors[0], lane.width // 2 if lane else 0
+    while lane and half:
         low, high = (Shuffle(total, total, tuple(range(start, start + half)), lane) for start in (0, half))
         total, half = reducer.combine(low, high), half // 2
     return total

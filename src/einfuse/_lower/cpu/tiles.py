@@ -5,19 +5,12 @@ from functools import partial
 
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, Index, as_index, ceil_div, maximum, minimum
-from einfuse._expr.scalar import Const, Expr
-from einfuse._loops.ir import For, If, Statement
+from einfuse._expr.scalar import Expr
+from einfuse._loops.ir import For, Statement, guarded
 from einfuse._schedule.regions import Span
 
 Body = Callable[[Span, Index], list[Statement]]  # given the tile and its number
 Window = tuple[Index, Index]  # the first tile to visit, and the end
-
-
-def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statement]:
-    if isinstance(condition, Const):
-        return body() if condition.value else []
-    statements = body()
-    return [If(condition, statements)] if statements else []
 
 
 def tile_loop(name: str, span: Span, step: Index, window: Window | None, tails: int, body: Body) -> list[Statement]:

@@ -1,0 +1,68 @@
+"""Rewrites a body in the operations that the hardware has, before any loop is made.
+
+16-bit floats are computed in float32, products are fused with sums, and on a CPU functions become polynomials. Nothing
+later fuses within a body, so an expression is rounded alike in every stage and tile that computes it.
+"""
+
+from einfuse._base.dtypes import DType
+from einfuse._expr import build
+from einfuse._expr.build import apply, cast
+from einfuse._expr.mapper import Mapper
+from einfuse._expr.scalar import Const, Expr, Op
+from einfuse._loops.ir import Dot
+from einfuse._lower import maths
+
+
+class Arithmetic(Mapper):
+    def __init__(self, inlines_functions: bool) -> None:
+        super().__init__({})
+        self._functions = maths.INLINE if inlines_functions else {}
+
+    def op(self, node: Op, args: list[Expr]) -> Expr:
+        if node.name in build.MARKERS:
+            return args[1]
+        if node.name == "cast" and (node.dtype.is_half or args[0].dtype.is_half):
+            return cast(_to_single(args[0]), node.dtype)
+        if node.name in ("cast", "bitcast", "select", "word") or not args[0].dtype.is_float:
+            return super().op(node, args)
+        if args[0].dtype.is_half:
+            return cast(self._computed(node.name, [cast(arg, DType.FLOAT32) for arg in args]), node.dtype)
+        return self._computed(node.name, args)
+
+    def _computed(self, name: str, args: list[Expr]) -> Expr:
+        # In `a * b - max(a * b)` both products must be rounded alike, however the difference is spelt.
+        if name == "add" and not any(map(_is_negation, args)):
+            return fused_add(*args)
+        result = apply(name, *args)
+        if isinstance(result, Op) and result.name == name and name in self._functions and result.dtype is DType.FLOAT32:
+            return self._functions[name](*result.args)
+        return result
+
+
+def fused_add(a: Expr, b: Expr) -> Expr:
+    """`a + b`, in one rounding with a product that either is."""
+    for product, other in ((b, a), (a, b)):
+        if isinstance(product, Op) and product.name == "mul" and a.dtype.is_float and not a.dtype.is_half:
+            return apply("fma", *product.args, other)
+        if isinstance(product, Op) and product.name.startswith("dot_"):
+            return Dot(*product.args, other, product.name)
+    return apply("add", a, b)
+
+
+def _is_negation(value: Expr) -> bool:
+    if not isinstance(value, Op):
+        return False
+    return value.name == "neg" or (
+        value.name == "mul" and any(isinstance(arg, Const) and arg.value == -1 for arg in value.args)
+    )
+
+
+def _to_single(value: Expr) -> Expr:
+    """To float32. A float64 is rounded to odd, so that rounding it again to float16 is as if done once."""
+    single = cast(value, DType.FLOAT32)
+    if value.dtype is not DType.FLOAT64:
+        return single
+    back, bits = apply("abs", cast(single, DType.FLOAT64)), build.bitcast(single, DType.INT32)
+    exact = apply("abs", value)
+    truncated = apply("sub", bits, cast(apply("lt", exact, back), DType.INT32))
+    return build.bitcast(apply("or", truncated, cast(apply("ne", exact, back), DType.INT32)), DType.FLOAT32)

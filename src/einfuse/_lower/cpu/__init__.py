@@ -1,0 +1,1 @@
+"""Lowering for a CPU: tiles, tails and vectors."""
