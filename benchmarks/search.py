@@ -13,6 +13,7 @@ from benchmarks.report import Column, Report, Row, decimal, milliseconds, percen
 from einfuse._api.compile import settings_for
 from einfuse._api.sources import open_source
 from einfuse._build import pipeline
+from einfuse._build.passes import rewrite
 from einfuse._expr.memo import compiling
 from einfuse._search.candidates import Candidate
 from einfuse._search.cost_model import CostModel
@@ -50,7 +51,7 @@ def _task(name: str, threads: int) -> Task:
     (text, shape), settings = KERNELS[name], settings_for("cpu", threads)
     with scratch.folder() as folder:
         path = graphs.save(folder / "kernel.onnx", text, {"w": graphs.normal(*shape)} if shape else {})
-        _, instances = pipeline.fuse(pipeline.rewrite(open_source(path).load({}, {}), settings), settings)
+        _, instances = pipeline.fuse(rewrite(open_source(path).load({}, {}), settings), settings)
     kernel = max((x.kernel for x in instances), key=lambda x: sum(points(stage).hi for stage in x.stages))
     return Task(kernel, settings.target, threads)
 

@@ -9,17 +9,17 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 from support import TARGETS, assert_close, assert_same, compile_scheduled, guarded_runs, onnx_model, onnx_runtime
+from support.targets import compile_for, legalised
 
 import einfuse
 from einfuse import ops
+from einfuse._api.sources import open_source
 from einfuse._backends.cpu.schedule.choose import default_schedules
 from einfuse._base.machine_code import assembly
+from einfuse._build.passes import rewrite
+from einfuse._build.settings import Settings
+from einfuse._build.tuning import Tuning
 from einfuse._frontends.onnx import load
-from einfuse._rewrite.inline import inline_elementwise
-from einfuse._rewrite.integers import use_dot_products
-from einfuse._rewrite.operands import separate_operands
-from einfuse._rewrite.views import compose_views
-from einfuse._rewrite.winograd import use_winograd
 from einfuse._target.cpu import NAMED
 from einfuse._target.host import host_target
 from einfuse._tensor.interpreter import interpret
@@ -81,10 +81,12 @@ def test_every_form_of_dot_product_is_exact(types, dot):
     """Where the host lacks the instruction, its definition is compiled."""
     target = replace(host_target(), dot=dot)
     for model, feeds, wanted in cases(types):
-        program = use_dot_products(load(model), dot)
+        program = rewrite(load(model), Settings(target, 1))
         assert dot in repr(program)
         assert_same(interpret(program, feeds), wanted)
-        run = compile_scheduled(program, lambda kernel: default_schedules(kernel, target, 1)[0].steps, threads=1)
+        run = compile_scheduled(
+            program, lambda kernel: default_schedules(kernel, target, 1)[0].steps, threads=1, rewrite=False
+        )
         assert_same(run(feeds), wanted)
 
 
@@ -186,15 +188,17 @@ def with_tiles(model, size):
     """The module with the Winograd tiles of this size, or None if they cannot be exact."""
     target, offered = replace(host_target(), dot="dot_int16"), []
 
-    def decide(kind, stages, default, options):
-        offered.extend(options)
-        return size if size in options else 1
+    class Forced(Tuning):
+        def decide(self, topic, stages, default, options):
+            offered.extend(options)
+            return size if size in options else 1
 
-    program = separate_operands(inline_elementwise(compose_views(use_dot_products(load(model), target.dot))))
-    program = use_winograd(program, target, decide)
+    program = rewrite(load(model), Settings(target, 1, tuning=Forced()))
     if size not in offered:
         return None
-    return compile_scheduled(program, lambda kernel: default_schedules(kernel, target, 1)[0].steps, threads=1)
+    return compile_scheduled(
+        program, lambda kernel: default_schedules(kernel, target, 1)[0].steps, threads=1, rewrite=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -221,3 +225,18 @@ def test_winograd_is_offered_only_where_the_largest_sum_stays_exact():
     assert_same(with_tiles(model, 4)(feeds), {"y": ReferenceEvaluator(model).run(None, feeds)[0]})
     model, _, _ = window(rng, weights, "pads=[1,1,1,1]", (8, 8))
     assert with_tiles(model, 4) is None
+
+
+@pytest.mark.parametrize("types", TYPES)
+@pytest.mark.parametrize("name", ["znver3", "cascadelake"])
+def test_products_of_bytes_in_einstein_text_get_the_dot_product(types, name):
+    rng = np.random.default_rng(0)
+    a, b = extreme(rng, (22, 9, 11), types[0]), extreme(rng, (37, 22, 3), types[1])
+    text = (
+        "y[F, H, W] +=! a[C, H, W + S - 1].cast(`int32`).when([W + S >= 1, W + S < 12], 0) * b[F, C, S].cast(`int32`)"
+    )
+    y = ops.einstein(text + " where W in 11", a=ops.input("a", a.shape, types[0]), b=ops.input("b", b.shape, types[1]))
+    assert NAMED[name].dot in repr(rewrite(open_source(y).load({}, {}), Settings(NAMED[name], 1)))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(np.int32(a), [(0, 0), (0, 0), (1, 1)]), 3, 2)
+    run = compile_for(legalised(NAMED[name]), y)
+    assert_same(run({"a": a, "b": b}), {"output0": np.einsum("chws,fcs->fhw", windows, np.int32(b))})

@@ -42,7 +42,9 @@ def convolution(window, dilations, strides, image, channels):
 @pytest.mark.parametrize("is_pinned", [True, False])
 def test_every_tile_size_is_right(case, is_pinned):
     model, feeds = convolution(*case, channels=3)
-    program = separate_operands(compose_views(load(model, {"x": feeds["x"].shape} if is_pinned else {}, {})))
+    program = separate_operands(
+        compose_views(load(model, {"x": feeds["x"].shape} if is_pinned else {}, {})), lambda _: False
+    )
     offered = set()
     use_winograd(program, AVX2, lambda kind, stages, best, sizes: offered.update(sizes) or 1)
     assert len(offered) > 1
@@ -57,3 +59,50 @@ def test_wide_convolutions_are_right_when_compiled(case):
     model, feeds = convolution(*case, channels=136)
     for actual in guarded_runs(einfuse.compile(model, {"x": feeds["x"].shape}).run, feeds):
         assert_close(actual, onnx_runtime(model)(feeds))
+
+
+def plain_sums(x, weights):
+    """A 3 x 3 convolution padded by 1 in float64, and the sums of the magnitudes of its terms."""
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x[0].astype(float), [(0, 0), (1, 1), (1, 1)]), (3, 3), (1, 2)
+    )
+    with np.errstate(all="ignore"):
+        return [np.einsum("chwrs,fcrs->fhw", f(windows), f(weights.astype(float)))[None] for f in (np.asarray, np.abs)]
+
+
+def compiled(weights, shape):
+    graph = "(float[1,48,h,w] x) => (float[1,48,h,w] y) { y = Conv<pads=[1,1,1,1]>(x, weights) }"
+    module = einfuse.compile(onnx_model(graph, weights=weights), shape and {"x": shape})
+    return module, any("wanted" in code.stages for code in module._executable.plan.codes)
+
+
+@pytest.mark.parametrize("is_pinned", [True, False])
+def test_an_output_depends_on_its_own_window_alone(is_pinned):
+    rng, shape = np.random.default_rng(0), (1, 48, 42, 37)
+    weights = rng.standard_normal((48, 48, 3, 3), np.float32)
+    module, is_transformed = compiled(weights, shape if is_pinned else None)
+    assert is_transformed
+    for value in (0, 1e-30, 40, -9999, 1e20, 1e36, np.inf, np.nan):
+        x = rng.standard_normal(shape, np.float32)
+        for row, column, side in rng.integers([0, 0, 1], [42, 37, 7], (5, 3)):
+            x[0, : 1 if abs(value) > 1 else None, row : row + side, column : column + side] = value
+        (wanted, terms), actual = plain_sums(x, weights), module(x)
+        finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(actual[~finite], wanted[~finite])
+        assert (np.abs(actual - wanted)[finite] <= 1e-4 * terms[finite]).all(), value
+
+
+@pytest.mark.parametrize("kind", ["whole", "masked", "blind"])
+def test_weights_that_count_or_ignore_pixels_are_summed_plainly(kind):
+    rng = np.random.default_rng(0)
+    weights, x = rng.standard_normal((48, 48, 3, 3), np.float32), np.float32(rng.integers(0, 256, (1, 48, 40, 40)))
+    if kind == "whole":
+        weights = np.rint(4 * weights)
+    elif kind == "masked":
+        weights[:, :, 2], x[:, :, 20] = 0, 1e6
+    else:
+        weights[0, 1:], x[:, 1:], x[0, 0, 20, 20] = 0, 1e7, 1e6
+    module, is_transformed = compiled(weights, x.shape)
+    wanted, terms = plain_sums(x, weights)
+    assert not is_transformed
+    assert (np.abs(module(x) - wanted) <= 1e-5 * terms * (kind != "whole")).all()

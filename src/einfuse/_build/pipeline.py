@@ -1,22 +1,16 @@
-"""The passes, in order."""
+"""A build from end to end: rewrite, fuse, compile the kernels, and link them."""
 
 from dataclasses import replace
 
 from einfuse._base.dtypes import Array
 from einfuse._build.kernels import compile_kernels
 from einfuse._build.link import link_program
+from einfuse._build.passes import rewrite
 from einfuse._build.settings import Settings
 from einfuse._build.workers import Workers
 from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
-from einfuse._rewrite.align import align_reductions
-from einfuse._rewrite.compressed import keep_weights_narrow
-from einfuse._rewrite.inline import inline_elementwise
-from einfuse._rewrite.integers import use_dot_products
-from einfuse._rewrite.operands import privatize_windows, separate_operands
-from einfuse._rewrite.views import compose_views
-from einfuse._rewrite.winograd import use_winograd
 from einfuse._runtime.plan import Plan, RecordUse
 from einfuse._target.gpu import Gpu
 from einfuse._target.host import usable_cores
@@ -25,23 +19,6 @@ from einfuse._tensor.ir import Program
 _TENSORS_A_WORKER = 100  # fewer are compiled before a worker has started
 _MOST_WORKERS = 15
 _GPU_RUN = 8  # elements in the shortest run that a GPU reads efficiently
-
-
-def rewrite(program: Program, settings: Settings) -> Program:
-    target = settings.target
-    if not isinstance(target, Gpu) and target.dot:
-        program = use_dot_products(program, target.dot)
-    program = keep_weights_narrow(program)
-    program = compose_views(program)  # leaves every stage in normal form, which the others rely on
-    program = inline_elementwise(program)
-    program = separate_operands(program, keep_halves=isinstance(target, Gpu))
-    if (
-        not isinstance(target, Gpu)
-        and (transformed := use_winograd(program, target, settings.tuning.decide)) is not program
-    ):
-        program = inline_elementwise(transformed)
-    program = align_reductions(program)
-    return privatize_windows(program)  # last, since any other pass would share the copies again
 
 
 def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:

@@ -83,7 +83,7 @@ def _kernel(subject: Subject, place: int, call: Call) -> Report:
 
 def _programs(subject: Subject, form: Form) -> list[Program]:
     """The cache keeps no early forms, so the passes run again."""
-    from einfuse._build.pipeline import rewrite
+    from einfuse._build.passes import rewrite
     from einfuse._build.split import plain_programs
 
     source = open_source(subject.source, subject.settings.target, tuple(x.name for x in subject.module._feeds))

@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
 
+from einfuse._expr import build
 from einfuse._expr.scalar import Read
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
@@ -150,6 +151,8 @@ class _Fuser:
         """Why the groups should not share loops; empty if they should."""
         if _is_too_long(a, b):
             return "a larger kernel would compile slowly"
+        if any(build.marked(stage.body, "wanted") is not build.TRUE for stage in a.stages + b.stages):
+            return "it is computed only where it is wanted"
         alignment = self.partition.alignment(a, b)
         if alignment is None:
             return "its reader needs overlapping windows of it"
@@ -188,7 +191,7 @@ class _Fuser:
         if not axes:
             single_row = all(len(group.aligned) == 1 or all(x.rank <= 1 for x in group.aligned) for group in (a, b))
             reduces = any(stage.rank == 0 and stage.reducer for stage in alignment)
-            small = all(stage.size.value is not None for stage in alignment) and total <= self.room.l1_bytes
+            small = sum(points(stage).hi * stage.dtype.bytes for stage in alignment) <= self.room.l1_bytes
             return "" if small or (single_row and reduces) else "its reader needs all of it at once"
         for stage, shared in alignment.items():
             if set(self.layouts[stage].order[: len(shared)]) != set(shared) and _bytes(stage) > self.room.l1_bytes:

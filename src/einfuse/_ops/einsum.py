@@ -1,16 +1,18 @@
-"""`numpy.einsum`, as a chain of contractions of two operands each."""
+"""`numpy.einsum`, as the cheapest series of contractions of two operands."""
 
 import functools
 import re
 from collections.abc import Mapping, Sequence
 
 from einfuse._base.errors import ProgramError
+from einfuse._cost.paths import best_path
 from einfuse._expr.index import ONE, Index
 from einfuse._expr.scalar import Expr
 from einfuse._ops.broadcast import broadcast_shapes, subscripts
 from einfuse._ops.builder import Builder
 from einfuse._ops.scalars import mul
 from einfuse._tensor.ir import Reducer, Shape, Tensor
+from einfuse._tensor.patterns import estimate
 
 _Label = str | int  # a letter, or an axis of the ellipsis counted from its end
 _Operand = tuple[Tensor, list[_Label]]
@@ -48,10 +50,12 @@ def einsum(g: Builder, equation: str, tensors: Sequence[Tensor]) -> Tensor:
     if len(set(result)) != len(result) or not extents.keys() >= set(result):
         raise ProgramError(f"the result of {equation!r} repeats an axis, or has one that no operand has")
 
-    while len(operands) > 2:
-        wanted = {*result, *(label for _, labels in operands[2:] for label in labels)}
-        kept = [label for label in dict.fromkeys(operands[0][1] + operands[1][1]) if label in wanted]
-        operands[:2] = [(_contract(g, operands[:2], kept, extents), kept)]
+    estimates = {label: estimate(extent) for label, extent in extents.items()}
+    for places in best_path([labels for _, labels in operands], result, estimates)[:-1]:
+        taken = [operands.pop(place) for place in reversed(places)][::-1]
+        wanted = {*result, *(label for _, labels in operands for label in labels)}
+        kept = list(dict.fromkeys(label for _, labels in taken for label in labels if label in wanted))
+        operands.append((_contract(g, taken, kept, extents), kept))
     return _contract(g, operands, result, extents)
 
 

@@ -19,7 +19,7 @@ _EXACT = (DType.INT16, DType.INT32, DType.FLOAT32)  # types that hold any differ
 
 @dataclass(frozen=True)
 class Affine:
-    """`value` and `zero` are both int8 or both uint8. A `scale` is float32."""
+    """`value` and `zero` are of one narrow integer type. A `scale` is float32."""
 
     value: Expr
     zero: Expr

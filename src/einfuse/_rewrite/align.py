@@ -18,13 +18,11 @@ def align_reductions(program: Program) -> Program:
         if isinstance(stage, Stage) and stage.reducer and stage not in results and len(consumers[stage]) == 1
         if (found := _factors(stage, consumers[stage][0]))
     }
-    if not factors:
-        return program
     rewriter = Rewriter(program)
 
-    def rule(old: Stage, stage: Stage) -> Form:
+    def rule(old: Stage, stage: Stage) -> Form | None:
         if old not in factors:
-            return rewriter.keep(stage)
+            return None
         axes, whole, parts = list[Axis](), dict[Axis, Index](), list[Index]()
         for axis, extents in zip(stage.axes, factors[old], strict=True):
             pieces = [Axis(f"{axis.name}_{place}", extent) for place, extent in enumerate(extents)]

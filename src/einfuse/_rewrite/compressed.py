@@ -6,11 +6,11 @@ w[k, n] = float32(q[k, n]) * s[n];  y = sum(x[m, k] * w[k, n])   ->   y = sum(x[
 from einfuse._expr import build
 from einfuse._expr.index import Index
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr, Op, Read, Source, postorder, reads_in
+from einfuse._expr.scalar import Expr, Read, Source, postorder, reads_in
 from einfuse._rewrite.affine import inlined, is_fixed
+from einfuse._rewrite.rewriter import Form, Rewriter, as_written
 from einfuse._tensor.contraction import contraction_of
-from einfuse._tensor.control import Rebuilder
-from einfuse._tensor.ir import Constant, Program, Reducer, Stage, Tensor, tensor_of
+from einfuse._tensor.ir import Program, Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, has_conditions, instructions
 
 _FEWEST_WEIGHTS = 1 << 12
@@ -19,20 +19,14 @@ _WORTHWHILE = 0.6  # of the widened bytes
 
 
 def keep_weights_narrow(program: Program) -> Program:
-    """Must precede any folding of constants."""
-    if not any(
-        isinstance(x, Constant) and x.dtype.bytes < 4 and x.size.hi >= _FEWEST_WEIGHTS // 4 for x in program.tensors
-    ):
-        return program
+    def rule(_: Stage, stage: Stage) -> Form | None:
+        if not (stage.dtype.is_float and (found := contraction_of(stage)) and found.factors):
+            return None
+        body = build.apply("mul", *(_opened(factor, stage) for factor in found.factors))
+        return as_written(stage.with_body(body))
 
-    class Rule(Rebuilder):
-        def finished(self, old: Tensor, copy: Tensor) -> Tensor:
-            match copy:
-                case Stage(reducer=Reducer.SUM, body=Op(name="mul", args=operands)) if copy.dtype.is_float:
-                    return copy.with_body(build.apply("mul", *(_opened(operand, copy) for operand in operands)))
-            return copy
-
-    return Rule({}).program(program)
+    has_narrow = any(x.constant and x.dtype.bytes < 4 and x.size.hi >= _FEWEST_WEIGHTS // 4 for x in program.tensors)
+    return Rewriter(program).run(rule) if has_narrow else program
 
 
 def _opened(operand: Expr, stage: Stage) -> Expr:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from einfuse._expr.index import Axis, FloorDiv, Index
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Read, When, postorder, reads_in
+from einfuse._expr.scalar import Expr, Op, Read, When, postorder, reads_in
 from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Program, Stage, Tensor, tensor_of
@@ -48,10 +48,10 @@ class _Chain:
 def inline_elementwise(program: Program) -> Program:
     inlined, rewriter = _choose(program), Rewriter(program)
 
-    def rule(old: Stage, stage: Stage) -> Form:
+    def rule(old: Stage, stage: Stage) -> Form | None:
         small = old in inlined and sum(1 for _ in postorder([stage.body])) <= _MOST_NODES
         small = small and instructions(stage.body) <= _MOST_INSTRUCTIONS
-        return rewriter.dissolve(stage) if small else rewriter.keep(stage)
+        return rewriter.dissolve(stage) if small else None
 
     return rewriter.run(rule)
 
@@ -92,7 +92,7 @@ def _chains(program: Program) -> dict[Tensor, _Chain]:
     chains: dict[Tensor, _Chain] = {}
     for stage in program.tensors:
         if isinstance(stage, Stage) and stage.reducer is None:
-            cost, streams = instructions(stage.body), 0
+            cost, streams = instructions(stage.body) - _half_casts(stage.body), 0
             finishes = bool(switch_axes(stage))  # it is cheap only while its own axes are unrolled
             for operand in stage.operands:
                 private, alike = len(consumers[operand]) == 1, operand.size is stage.size
@@ -104,6 +104,12 @@ def _chains(program: Program) -> dict[Tensor, _Chain]:
                     finishes |= alike and private and contraction_of(operand) is not None
             chains[stage] = _Chain(cost, streams, finishes)
     return chains
+
+
+def _half_casts(body: Expr) -> int:
+    """They are part of a load or a store."""
+    casts = (node for node in postorder([body]) if isinstance(node, Op) and node.name == "cast")
+    return sum(cast.dtype.is_half or cast.args[0].dtype.is_half for cast in casts)
 
 
 def _should_inline(stage: Tensor, chain: _Chain, uses: list[_Use]) -> bool:

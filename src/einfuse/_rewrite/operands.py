@@ -3,51 +3,72 @@
 y[h] = sum(x[h + k - 1].when(inside, 0) * w[k])   ->   p[j] = x[j - 1].when(inside, 0);  y[h] = sum(p[h + k] * w[k])
 """
 
+from collections.abc import Callable
+
+from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, Index, Var
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, postorder, reads_in
+from einfuse._rewrite.affine import affine_of
 from einfuse._rewrite.compressed import is_compressed
-from einfuse._rewrite.rewriter import Form, Rewriter
-from einfuse._tensor.contraction import columns_of, contraction_of
+from einfuse._rewrite.rewriter import Form, Rewriter, as_written
+from einfuse._tensor.contraction import columns_of, contraction_of, unwidened
 from einfuse._tensor.ir import Program, Stage, Tensor
 from einfuse._tensor.patterns import axes_in, consumers_of, has_conditions, instructions
 
-_CHEAP = 6
+_CHEAP = 10  # instructions, of which the tests of a padding take most
 
 
-def separate_operands(program: Program, keep_halves: bool = False) -> Program:
-    """With `keep_halves`, an operand that only widens them is stored narrow, and widened in the reduction."""
+def separate_operands(program: Program, stays_narrow: Callable[[DType], bool]) -> Program:
+    """An operand that only widens a type which `stays_narrow` is stored so, and widened in the reduction."""
     rewriter = Rewriter(program)
 
-    def rule(_: Stage, stage: Stage) -> Form:
+    def separated(operand: Expr, stage: Stage) -> Expr:
+        narrow = unwidened(operand)
+        stored = narrow if stays_narrow(narrow.dtype) else operand
+        if not (stored.args and stored.sources) or stored.vars.isdisjoint(stage.reduce_axes):
+            return operand
+        value, position = over_windows(stored, stage)
+        if len(position) == len(stage.all_axes) or (len(position) >= len(axes_in(stored)) and not columns_of(stage)):
+            return operand
+        read = rewriter.define(Stage(stage.name + "_operand", tuple(position), value, origins=stage.origins))
+        return build.cast(Form(tuple(position), read).at(list(position.values())), operand.dtype)
+
+    def rule(_: Stage, stage: Stage) -> Form | None:
         if stage.reducer is None or any(axis.extent.lo == 0 for axis in stage.reduce_axes):
-            return rewriter.keep(stage)
-        is_product = isinstance(stage.body, Op) and stage.body.name == "mul"
-        operands = []
-        for operand in stage.body.args if is_product else [stage.body]:
-            if is_product and operand.args and is_compressed(operand, stage):
-                operands.append(operand)
-                continue
-            widens = (
-                keep_halves and isinstance(operand, Op) and operand.name == "cast" and operand.args[0].dtype.is_half
-            )
-            dtype, operand = operand.dtype, operand.args[0] if widens else operand
-            value, position = _over_windows(operand, stage)
-            repeated = len(position) < len(stage.all_axes) and (
-                len(position) < len(axes_in(operand)) or columns_of(stage)
-            )
-            if operand.args and operand.sources and repeated and not operand.vars.isdisjoint(stage.reduce_axes):
-                axes = tuple(position)
-                read = rewriter.define(Stage(stage.name + "_operand", axes, value, origins=stage.origins))
-                operand = Form(axes, read).at(list(position.values()))
-            operands.append(build.cast(operand, dtype))
-        return rewriter.keep(stage.with_body(build.apply("mul", *operands) if is_product else operands[0]))
+            return None
+        given, stage = stage, _with_rising_taps(stage)
+        if isinstance(stage.body, Op) and stage.body.name == "mul":
+            factors = [
+                x
+                if x.args and (is_compressed(x, stage) or (stays_narrow(DType.INT8) and _is_centered(x)))
+                else separated(x, stage)
+                for x in stage.body.args
+            ]
+            body = build.apply("mul", *factors)
+        else:
+            body = separated(stage.body, stage)
+        return None if body is given.body else rewriter.keep(stage.with_body(body))
 
     return rewriter.run(rule)
 
 
-def _over_windows(operand: Expr, stage: Stage) -> tuple[Expr, dict[Axis, Index]]:
+def _with_rising_taps(stage: Stage) -> Stage:
+    """`x[h - k] * w[k]` -> `x[h + k - 2] * w[2 - k]`: a window is taken in the order of memory."""
+    windows = found.windows if (found := contraction_of(stage)) else ()
+    strides = ((tap, x.read.indices[x.place].stride(tap)) for x in windows for tap in x.taps)
+    flipped = {tap: tap.extent - 1 - tap.index for tap, stride in strides if stride and stride.hi < 0}
+    return stage.with_body(Mapper(flipped).expr(stage.body)) if flipped else stage
+
+
+def _is_centered(factor: Expr) -> bool:
+    """Whether it is a stored byte less its zero."""
+    found = affine_of(factor)
+    return found is not None and found.scale is None and isinstance(found.value, Read)
+
+
+def over_windows(operand: Expr, stage: Stage) -> tuple[Expr, dict[Axis, Index]]:
     """The operand over the fewest axes, each window's pair of axes becoming one; and those axes' values."""
     position: dict[Axis, Index] = {}
     plain = all(
@@ -82,14 +103,14 @@ def privatize_windows(program: Program) -> Program:
         private: dict[Expr, Expr] = {}
         for read in stage.reads:
             if isinstance(source := read.source, Stage) and source in copied:
-                private[read] = Form(source.axes, rewriter.define(source, share=False)).at(read.indices)
-        form = rewriter.keep(stage.with_body(Mapper({}, known=private).expr(stage.body)))
-        cheap = old.reducer is None and has_conditions(old.body) and instructions(old.body) <= _CHEAP + 4
-        if cheap and len(consumers[old]) > 1 and old not in results and isinstance(form.value, Read):
-            readers = consumers[old]
-            if isinstance(kept := form.value.source, Stage) and all(_slides_over(reader, old) for reader in readers):
-                copied.add(kept)
-        return form
+                private[read] = Read(Stage(source.name, source.axes, source.body, origins=source.origins), read.indices)
+        if private:
+            stage = stage.with_body(Mapper({}, known=private).expr(stage.body))
+        readers = consumers[old]
+        is_cheap = old.reducer is None and has_conditions(old.body) and instructions(old.body) <= _CHEAP
+        if is_cheap and len(readers) > 1 and old not in results and all(_slides_over(x, old) for x in readers):
+            copied.add(stage)
+        return as_written(stage)
 
     return rewriter.run(rule)
 

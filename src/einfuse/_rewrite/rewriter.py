@@ -4,7 +4,7 @@ Stages are made by `define`, which keeps them in normal form: no unit axes, no a
 `%` that splitting an axis would remove, constants folded, and no two alike.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from einfuse._base.errors import InputError
 from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod, Var, is_within, product
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Expr, Read, Source, postorder, reads_in
+from einfuse._expr.scalar import Expr, Op, Read, Source, postorder, reads_in
 from einfuse._tensor.elements import read_tensor
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import (
@@ -33,7 +33,7 @@ from einfuse._tensor.ir import (
 from einfuse._tensor.patterns import axes_in, instructions, points
 
 _SMALL_CONSTANT = 1 << 16  # up to this many elements, a folded constant may outgrow its operands
-_CHEAP = 2
+_CHEAP = 3  # instructions that cost less than a store and a load
 _LONGEST_FOLD = 1 << 27  # the interpreter is too slow for more points
 
 
@@ -50,37 +50,58 @@ class Form:
         return Mapper(values, read_tensor).expr(self.value) if values else self.value
 
 
+Rule = Callable[[Stage, Stage], Form | None]
+
+
 class Rewriter:
+    """`forms` has only the tensors that change. What merely follows from them is copied, and the rest is untouched."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.forms: dict[Tensor, Form] = {}
+        self._copies: dict[Source, Tensor] = {}  # of the forms that just read another tensor of the same shape
         self._results: set[Stage] = set()
-        self._known: dict[tuple[object, ...], Tensor] = {}
+        self._known: dict[tuple[object, ...], Form] = {}
 
-    def run(self, rule: Callable[[Stage, Stage], Form]) -> Program:
-        """`rule` is given each stage, and the same stage with its reads replaced."""
-        results = {output.tensor for output in self.program.outputs}
+    def run(self, rule: Rule) -> Program:
+        """`rule` is given each stage, and the same stage with its reads replaced. It gives None to leave it so."""
+        results, renamer = {output.tensor for output in self.program.outputs}, _Renamer(self._copies)
         for tensor in self.program.tensors:
-            if isinstance(tensor, Stage):
-                absorbed = [
-                    x for operand in tensor.operands if operand in self.forms for x in self.forms[operand].origins
-                ]
-                origins = tuple(dict.fromkeys([*absorbed, *tensor.origins]))
-                body = Mapper({}, self._read).expr(tensor.body)
-                updated = Stage(tensor.name, tensor.axes, body, tensor.reduce_axes, tensor.reducer, origins)
-                if tensor in results:
-                    self._results.add(updated)
-                self.forms[tensor] = rule(tensor, updated)
-            elif isinstance(tensor, Scatter):
-                self.forms[tensor] = _whole(self._scatter(tensor))
+            changed = [operand for operand in tensor.operands if operand in self.forms]
+            if isinstance(tensor, Scatter) and changed:
+                self.forms[tensor] = whole(self._scatter(tensor))
+            if not isinstance(tensor, Stage):
+                continue
+            if is_alike := all(operand in self._copies for operand in changed):
+                stage = tensor.with_body(renamer.expr(tensor.body)) if changed else tensor
+            else:
+                absorbed = [origin for operand in changed for origin in self.forms[operand].origins]
+                body, origins = Mapper({}, self.read).expr(tensor.body), dict.fromkeys([*absorbed, *tensor.origins])
+                stage = Stage(tensor.name, tensor.axes, body, tensor.reduce_axes, tensor.reducer, tuple(origins))
+            if tensor in results:
+                self._results.add(stage)
+            self._note(tensor, rule(tensor, stage) or (self._carried(stage) if is_alike else self.keep(stage)))
         claimed: set[Tensor] = set()
-        return replace(self.program, outputs=tuple(self._output(output, claimed) for output in self.program.outputs))
+        outputs = tuple(self._output(output, claimed) for output in self.program.outputs)
+        return self.program if outputs == self.program.outputs else replace(self.program, outputs=outputs)
+
+    def _carried(self, stage: Stage) -> Form:
+        return self._known.setdefault((stage.axes, stage.reduce_axes, stage.reducer, stage.body), as_written(stage))
+
+    def _note(self, old: Stage, form: Form) -> None:
+        value = form.value
+        if isinstance(value, Read) and value.indices == indices_of(form.axes) and not form.origins:
+            if value.source is old:
+                return
+            if isinstance(value.source, Stage) and value.source.shape == old.shape:
+                self._copies[old] = value.source
+        self.forms[old] = form
 
     def keep(self, stage: Stage) -> Form:
         """The stage as a stage of the new program."""
         # A cheap result that ignores an axis is better left whole than computed small and then spread.
-        whole = stage in self._results and stage.reducer is None and instructions(stage.body) <= _CHEAP
-        return Form(stage.axes, self.define(stage, shrink=not whole))
+        is_whole = stage in self._results and stage.reducer is None and instructions(stage.body) <= _CHEAP
+        return Form(stage.axes, self.define(stage, shrink=not is_whole))
 
     @staticmethod
     def dissolve(stage: Stage) -> Form:
@@ -107,10 +128,9 @@ class Rewriter:
                 position[outer], position[inner] = position[axis] // divisor, position[axis] % divisor
         if shrink:
             axes = [axis for axis in axes if not _can_ignore(axis, body)]
-        tensor = self._intern(stage, axes, reduce_axes, body, share)
-        return tensor[[position[axis] for axis in axes]]
+        return self._intern(stage, axes, reduce_axes, body, share).at([position[axis] for axis in axes])
 
-    def _intern(self, like: Stage, axes: list[Axis], reduce_axes: list[Axis], body: Expr, share: bool) -> Tensor:
+    def _intern(self, like: Stage, axes: list[Axis], reduce_axes: list[Axis], body: Expr, share: bool) -> Form:
         new_axes, new_reduce = make_axes(a.extent for a in axes), make_axes((a.extent for a in reduce_axes), "k")
         pairs = zip([*axes, *reduce_axes], new_axes + new_reduce, strict=True)
         if renamed := {old: new.index for old, new in pairs if old is not new}:
@@ -118,21 +138,21 @@ class Rewriter:
         reducer: Reducer | None = like.reducer if reduce_axes else None
         stage = Stage(like.name, new_axes, body, new_reduce, reducer, like.origins)
         if not share:
-            return stage
+            return as_written(stage)
         key = (new_axes, new_reduce, reducer, body)
         if key not in self._known:
-            self._known[key] = _folded(stage)
+            folded = _folded(stage)
+            self._known[key] = progression(folded) or whole(folded)
         return self._known[key]
 
-    def _read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
+    def read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
+        """What a read of an old tensor has become."""
         assert isinstance(source, Tensor)
-        if isinstance(source, Constant) and source not in self.forms:
-            self.forms[source] = _progression(source) or _whole(source)
         return self.forms[source].at(indices) if source in self.forms else source[indices]
 
     def _scatter(self, scatter: Scatter) -> Scatter:
-        mapper, base = Mapper({}, self._read), scatter.base
-        if isinstance(base, Stage | Scatter):
+        mapper, base = Mapper({}, self.read), scatter.base
+        if isinstance(base, Stage | Scatter) and base in self.forms:
             form = self.forms[base]
             base = Stage(base.name, form.axes, form.value, origins=form.origins)
             if isinstance(form.value, Read) and form.value.indices == indices_of(form.axes):
@@ -142,7 +162,7 @@ class Rewriter:
 
     def _output(self, output: Output, claimed: set[Tensor]) -> Output:
         """Each output needs a computed tensor to itself, with the same elements in the same order."""
-        form = self.forms.get(output.tensor) or _whole(output.tensor)
+        form = self.forms.get(output.tensor) or whole(output.tensor)
         value = form.value
         if isinstance(value, Read) and isinstance(tensor := value.source, Stage | Scatter) and tensor not in claimed:
             wanted = flatten(indices_of(form.axes), row_major_strides(output.tensor.shape))
@@ -157,16 +177,33 @@ class Rewriter:
         return replace(output, tensor=tensor_of(copy))
 
 
-def _whole(tensor: Tensor) -> Form:
+class _Renamer(Mapper):
+    """Other tensors in the same places leave nothing new to simplify."""
+
+    def __init__(self, copies: Mapping[Source, Tensor]) -> None:
+        super().__init__({}, lambda source, indices: Read(copies.get(source, source), indices))
+
+    def op(self, node: Op, args: list[Expr]) -> Expr:
+        return Op(node.name, tuple(args), node.dtype)
+
+
+def as_written(stage: Stage) -> Form:
+    """A read of the stage, which is not put in normal form."""
+    return Form(stage.axes, Read(stage, indices_of(stage.axes)))
+
+
+def whole(tensor: Tensor) -> Form:
     axes = make_axes(tensor.shape)
     return Form(axes, tensor[indices_of(axes)])
 
 
-def _progression(constant: Constant) -> Form | None:
+def progression(constant: Tensor) -> Form | None:
     """`[3, 5, 7, 9]` -> `3 + 2 * i`, so that gathering by such a table is a plain strided read."""
-    array, axes = constant.array, make_axes(constant.shape)
-    if not constant.dtype.is_signed or not 1 < array.size <= _SMALL_CONSTANT:
+    if not (isinstance(constant, Constant) and constant.dtype.is_signed and 1 < constant.array.size <= _SMALL_CONSTANT):
         return None
+    if constant.dtype.bits == 8:
+        return None  # weights, which must stay bytes
+    array, axes = constant.array, make_axes(constant.shape)
     first = int(array.flat[0])
     steps = [int(array.take(min(1, n - 1), axis).flat[0]) - first for axis, n in enumerate(array.shape)]
     if max(map(abs, [first, *steps])) > 1 << 31:

@@ -9,6 +9,7 @@ from einfuse._base.dtypes import Array
 from einfuse._build import pipeline, split
 from einfuse._build.kernels import Compiled, Steps, compile_kernel
 from einfuse._build.link import link_program
+from einfuse._build.passes import rewrite
 from einfuse._build.settings import Settings
 from einfuse._build.tuning import Question, Tuning
 from einfuse._fuse.extract import Instance
@@ -42,7 +43,7 @@ class Builder:
         graph = Graph()
         settings = replace(self.settings, tuning=Tuning({}, decisions, graph.questions))
         for piece in split.plain_programs(self.program):
-            graph.pieces.append(pipeline.fuse(pipeline.rewrite(piece, settings), settings))
+            graph.pieces.append(pipeline.fuse(rewrite(piece, settings), settings))
         return graph
 
     def link(self, graph: Graph, tuning: Tuning | None = None) -> Built:

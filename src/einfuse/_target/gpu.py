@@ -25,6 +25,7 @@ class Gpu:
     has_tensor_cores: bool = False  # that multiply 16 x 16 by 16 x 8 halves
     # For the cost model, a multiprocessor is a core whose vectors are warps. Rates are per cycle.
     lanes: int = WARP
+    dot: str | None = None
     fma_rate: int = 4
     l1_bytes: int = 32 * KIB  # what a block can keep in shared memory and registers
     l2_bytes: int = 256 * KIB  # its share of the second level

@@ -33,11 +33,12 @@ from einfuse._expr.index import (
     Var,
     as_index,
     is_nonneg,
+    is_within,
     maximum,
     minimum,
 )
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Const, Expr, Lookup, NonNeg, Op, Read, postorder
+from einfuse._expr.scalar import Const, Expr, Lookup, NonNeg, Op, Read, When, postorder
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import Scatter, Stage, Tensor, tensor_of
 
@@ -76,6 +77,27 @@ def check_reads(tensor: Tensor, axis_names: Mapping[Axis, str] | None = None) ->
         if (position, value) != (tensor.position, tensor.value):
             tensor = Scatter(tensor.name, tensor.base, axes, position, value, tensor.reducer)
     return tensor, list(dict.fromkeys(guards))
+
+
+def is_in_range(tensor: Stage | Scatter, facts: Sequence[Index]) -> bool:
+    """Whether linear reasoning shows that it is, given that each of the `facts` about sizes is at least 0."""
+    axes = tensor.all_axes if isinstance(tensor, Stage) else tensor.axes
+    pending: list[Sequence[Expr]] = [
+        [tensor.body] if isinstance(tensor, Stage) else [Read(tensor.base, tensor.position), tensor.value]
+    ]
+    regions = [_Region(axes, tuple(((fact,),) for fact in facts))]
+    while pending:
+        region = regions.pop()
+        for node in postorder(pending.pop(), lambda node: node.args[:1] if isinstance(node, When) else node.children()):
+            if isinstance(node, When):
+                pending += [node.args[1:2], node.args[2:]]
+                regions += [region.where(node.args[0], truth) for truth in (True, False)]
+            for index, extent in (
+                zip(node.indices, tensor_of(node).shape, strict=True) if isinstance(node, Read) else ()
+            ):
+                if not (is_within(index, extent) or (region.implies(index) and region.implies(extent - 1 - index))):
+                    return False
+    return True
 
 
 def divisors(index: Index) -> list[Index]:

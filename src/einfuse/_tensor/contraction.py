@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from einfuse._expr.build import MARKERS, unmarked
+from einfuse._expr.build import unmarked
 from einfuse._expr.index import Axis
 from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Expr, Op, Read
@@ -66,9 +66,15 @@ class Contraction:
     @cached_property
     def factors(self) -> tuple[Expr, ...]:
         """The two sides of the term, if this is a sum of products; else none."""
-        term = term_of(self.stage)
+        term = unmarked(self.stage.body)
         is_product = self.stage.reducer is Reducer.SUM and isinstance(term, Op) and term.name == "mul"
         return term.args if is_product else ()
+
+    @cached_property
+    def channels(self) -> tuple[Axis, ...]:
+        """The reduction axes that are not the taps of a window."""
+        taps = {tap for window in self.windows for tap in window.taps}
+        return tuple(axis for axis in self.stage.reduce_axes if axis not in taps)
 
     @cached_property
     def operands(self) -> tuple[Read, ...]:
@@ -124,15 +130,6 @@ def epilogue_of(reduction: Tensor, readers: Sequence[Tensor], in_order: bool = T
     reads = [read.indices for read in reader.reads if read.source.name == reduction.name]
     is_direct = reader.shape == reduction.shape and reads == [indices_of(reader.axes)]
     return reader if is_direct and reader.rank and not has_conditions(reader.body) else None
-
-
-def term_of(stage: Stage) -> Expr:
-    """The body, without any note of where it need not be computed."""
-    return unmarked(stage.body)
-
-
-def is_marked(body: Expr) -> bool:
-    return isinstance(body, Op) and body.name in MARKERS
 
 
 def reduced_reads(stage: Stage) -> list[Read]:

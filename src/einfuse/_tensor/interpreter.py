@@ -19,7 +19,7 @@ from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, S
 from einfuse._expr.operators import OPERATORS, joined
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Read, When, postorder
 from einfuse._tensor.control import Branch, Key, Loop, Outcome
-from einfuse._tensor.ir import Constant, Program, Scatter, Stage, Tensor, ancestors, tensor_of
+from einfuse._tensor.ir import Constant, Program, Reducer, Scatter, Stage, Tensor, ancestors, tensor_of
 
 _GRID_POINTS = 1 << 24  # larger reductions are taken in slices
 
@@ -105,6 +105,8 @@ def evaluate(tensor: Tensor, values: Mapping[Tensor, Array], sizes: Mapping[Var,
 
 def _reduce(stage: Stage, ranges: dict[Axis, range], values: Mapping[Tensor, Array], sizes: Mapping[Var, int]) -> Array:
     assert stage.reducer is not None
+    if stage.reducer is Reducer.SCALED_SUM:
+        return _scaled_sum(_Grid(ranges, values, sizes).whole(stage.body), stage.rank)
     combine: Any = OPERATORS[stage.reducer.value].compute
     identity = stage.reducer.identity(stage.dtype)
     assert isinstance(identity, Const)
@@ -119,6 +121,15 @@ def _reduce(stage: Stage, ranges: dict[Axis, range], values: Mapping[Tensor, Arr
         terms = _Grid(ranges | dict(choice), values, sizes).whole(stage.body)
         total = combine(total, combine.reduce(terms, tuple(range(stage.rank, terms.ndim)), wide))
     return np.asarray(total, stage.dtype.numpy)
+
+
+def _scaled_sum(pairs: Array, rank: int) -> Array:
+    tops, sums = (x.astype(np.uint32).view(np.float32) for x in (pairs >> 32, pairs))
+    over = tuple(range(rank, pairs.ndim))
+    top = tops.max(over, keepdims=True, initial=np.finfo(np.float32).min)
+    parts = (top.reshape(pairs.shape[:rank]), (sums * np.exp(tops - top)).sum(over))
+    high, low = (np.asarray(x, np.float32).view(np.uint32).astype(np.uint64) for x in parts)
+    return np.asarray(high << 32 | low)
 
 
 def _scatter(scatter: Scatter, values: Mapping[Tensor, Array], sizes: Mapping[Var, int]) -> Array:

@@ -18,7 +18,7 @@ from functools import cached_property
 
 from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import CompilerError
-from einfuse._expr import build
+from einfuse._expr import build, pairs
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import ONE, ZERO, Axis, Index, IndexLike, Size, as_index, product, recombine
 from einfuse._expr.scalar import Expr, Read, reads_in
@@ -37,14 +37,17 @@ class Reducer(enum.Enum):
     MAX_ANY = "max_any"
     ALL = "and"
     ANY = "or"
+    SCALED_SUM = "add_scaled"  # of pairs, as `_expr.pairs` defines it
 
     def identity(self, dtype: DType) -> Expr:
+        if self is Reducer.SCALED_SUM:
+            return pairs.pair(pairs.LOWEST, build.const(0, DType.FLOAT32))
         if self in (Reducer.MAX, Reducer.MAX_ANY, Reducer.MIN):
             return build.const(dtype.highest if self is Reducer.MIN else dtype.lowest, dtype)
         return build.const(self in (Reducer.PRODUCT, Reducer.ALL), dtype)
 
     def combine(self, a: Expr, b: Expr) -> Expr:
-        return build.apply(self.value, a, b)
+        return pairs.add_scaled(a, b) if self is Reducer.SCALED_SUM else build.apply(self.value, a, b)
 
 
 class Tensor:

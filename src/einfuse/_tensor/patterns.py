@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from einfuse._expr.build import cost_of
 from einfuse._expr.index import Axis, Index, Size, product
+from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Expr, NonNeg, Op, When, postorder
 from einfuse._tensor.ir import Stage, Tensor
 
@@ -34,6 +35,7 @@ def points(stage: Stage) -> Index:
     return product(axis.extent for axis in stage.all_axes)
 
 
+@remembered
 def instructions(body: Expr) -> int:
     return sum(map(cost_of, postorder([body])))
 
@@ -44,6 +46,7 @@ def is_long_chain(body: Expr) -> bool:
     return _LONG_CHAIN <= max(costs) <= _LONGEST_INLINE and len(costs) <= _MOST_NODES_IN_A_CHAIN
 
 
+@remembered
 def has_conditions(body: Expr) -> bool:
     return any(isinstance(node, When) for node in postorder([body]))
 
@@ -53,6 +56,7 @@ def tested_axes(body: Expr) -> set[Axis]:
     return {axis for node in postorder([body]) if isinstance(node, When) for axis in axes_in(node.args[0])}
 
 
+@remembered
 def switch_axes(stage: Stage) -> list[Axis]:
     """The short output axes that choose between costly expressions, and so are best unrolled."""
     tested = {

@@ -102,6 +102,8 @@ def _reduction_tile(script: Script, stage: Stage, extents: Sequence[int]) -> Til
     vectors = parts(extents[vector], lanes)
     if vector >= stage.rank:
         return Tile(vector, lanes * min(vectors, CHAINS if work < 8 or is_long_chain(stage.body) else 2))
+    if any(stride_of(address, stage.axes[vector]) > 2 for address in reads):
+        return Tile(vector, lanes)  # gathers hide any latency, and make long code
     others = [axis for axis in range(stage.rank) if axis != vector and extents[axis] > 1]
     window = extents[-1] if is_window(stage) else 0
     if window and others:

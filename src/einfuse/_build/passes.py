@@ -1,0 +1,86 @@
+"""The passes over a program, in order, each with the form that it needs and the form that it leaves."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from einfuse._base.dtypes import DType
+from einfuse._base.errors import CompilerError
+from einfuse._build.settings import Settings
+from einfuse._rewrite.align import align_reductions
+from einfuse._rewrite.compressed import keep_weights_narrow
+from einfuse._rewrite.dots import use_dot_products
+from einfuse._rewrite.inline import inline_elementwise
+from einfuse._rewrite.integers import sum_as_integers
+from einfuse._rewrite.operands import privatize_windows, separate_operands
+from einfuse._rewrite.ordering import order_products
+from einfuse._rewrite.parity import split_by_parity
+from einfuse._rewrite.views import compose_views
+from einfuse._rewrite.winograd import use_winograd
+from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._tensor.ir import Program
+from einfuse._tensor.verify import Level, Verifier
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One that raises the level is skipped where that level holds already."""
+
+    name: str
+    needs: Level
+    leaves: Level
+    run: Callable[[Program, Settings], Program]
+    applies: Callable[[AnyTarget], bool] = lambda _: True
+
+
+def _has_dot(target: AnyTarget) -> bool:
+    return target.dot is not None
+
+
+def _is_cpu(target: AnyTarget) -> bool:
+    return not isinstance(target, Gpu)
+
+
+def _separate_operands(program: Program, settings: Settings) -> Program:
+    def stays_narrow(dtype: DType) -> bool:
+        return not _is_cpu(settings.target) if dtype.is_half else dtype.bits < 32 and _has_dot(settings.target)
+
+    return separate_operands(program, stays_narrow)
+
+
+WRITTEN, NORMAL, INLINED = Level
+_INLINE = Pass("inline", NORMAL, INLINED, lambda x, _: inline_elementwise(x))
+PASSES = (
+    Pass("sum as integers", WRITTEN, WRITTEN, lambda x, _: sum_as_integers(x), _has_dot),
+    Pass("keep weights narrow", WRITTEN, WRITTEN, lambda x, _: keep_weights_narrow(x)),
+    Pass("compose views", WRITTEN, NORMAL, lambda x, _: compose_views(x)),
+    _INLINE,
+    Pass("order products", INLINED, NORMAL, lambda x, to: order_products(x, to.target)),
+    Pass("split by parity", NORMAL, NORMAL, lambda x, _: split_by_parity(x)),
+    _INLINE,
+    Pass("separate operands", INLINED, INLINED, _separate_operands),
+    Pass("Winograd", INLINED, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _is_cpu),
+    Pass("dot products", NORMAL, NORMAL, lambda x, to: use_dot_products(x, to.target.dot or ""), _has_dot),
+    _INLINE,
+    Pass("align reductions", INLINED, INLINED, lambda x, _: align_reductions(x)),
+    Pass("privatize windows", INLINED, WRITTEN, lambda x, _: privatize_windows(x)),  # any other would share the copies
+)
+
+
+def rewrite(program: Program, settings: Settings) -> Program:
+    """With `EINFUSE_VERIFY` set, as it is in tests, the program is verified as it arrives and after each pass."""
+    level, verifier = WRITTEN, Verifier(program) if os.environ.get("EINFUSE_VERIFY") else None
+
+    def verify(after: str) -> None:
+        if verifier and (fault := verifier.fault_in(program, level)):
+            raise CompilerError(f"after {after}: {fault}")
+
+    verify("import")
+    for step in PASSES:
+        if step.applies(settings.target) and not step.needs < step.leaves <= level:
+            assert level is WRITTEN if step.needs is WRITTEN else level >= step.needs, step.name
+            before, program = program, step.run(program, settings)
+            if program is not before or step.needs < step.leaves:
+                level = step.leaves
+                verify(step.name)
+    return program
