@@ -89,7 +89,7 @@ def test_an_output_depends_on_its_own_window_alone(is_pinned):
         (wanted, terms), actual = plain_sums(x, weights), module(x)
         finite = np.isfinite(wanted)
         np.testing.assert_array_equal(actual[~finite], wanted[~finite])
-        assert (np.abs(actual - wanted)[finite] <= 1e-4 * terms[finite]).all(), value
+        assert (np.abs(actual[finite] - wanted[finite]) <= 1e-4 * terms[finite]).all(), value
 
 
 @pytest.mark.parametrize("kind", ["whole", "masked", "blind"])

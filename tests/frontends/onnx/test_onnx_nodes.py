@@ -19,6 +19,7 @@ import einfuse
 from einfuse._base.errors import UnsupportedError
 from einfuse._frontends.onnx import NeedsValues, load
 from einfuse._tensor.interpreter import interpret
+from einfuse._tensor.verify import Level, Verifier
 
 # Take a name off this list when its case starts to pass; never add one, except for a new release of onnx.
 REFUSED = set(Path(__file__).with_name("test_onnx_nodes_refused.txt").read_text().split())
@@ -44,6 +45,7 @@ def interpreted(model, feeds):
         program = load(model)
     except NeedsValues as error:
         program = load(model, values={name: feeds[name] for name in error.names})
+    assert not Verifier(program).fault_in(program, Level.WRITTEN)
     return list(interpret(program, feeds).values())
 
 
