@@ -59,7 +59,7 @@ def run(report: Report, threads: int, turns: int) -> None:
 
 def _row(name: str, threads: int, turns: int) -> Row:
     with scratch.folder() as folder:
-        contestants = {}
+        contestants: dict[str, race.Contestant] = {}
         for data in ("plain", "tiny"):
             text, weights, feeds = CASES[name](data == "tiny")
             job = Job(graphs.save(folder / f"{data}.onnx", text, weights), feeds, threads)

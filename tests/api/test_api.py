@@ -271,4 +271,4 @@ def test_a_full_cache_keeps_the_newest_entry(builds, monkeypatch):
     monkeypatch.setattr(cache, "LARGEST_CACHE", 1)
     for w in (W, -W, -W):
         einfuse.compile(weighted(w))
-    assert (len(builds), len(list(cache.folder().iterdir()))) == (2, 1)
+    assert (len(builds), len(cache.entries())) == (2, 1)

@@ -13,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 import einfuse
-from einfuse._build import cache
+from einfuse._build import cache, kernels
 from einfuse._cli.main import app
 from einfuse._schedule.records import Record, append_records, read_records
 
@@ -55,13 +55,13 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
 einfuse.compile(TEXT % 2)"""
     assert python(script).wait() == -signal.SIGXFSZ
-    (draft,) = folder.iterdir()
+    (draft,) = folder.rglob("*draft")
     assert draft.stat().st_size == 500 and not cache.entries()
     check(2)
     assert draft.exists()  # for all that anyone knows, it is still being written
     os.utime(draft, (0, 0))
     check(3)
-    assert sorted(folder.iterdir()) == sorted(cache.entries()) and len(cache.entries()) == 2
+    assert sorted(folder.glob("*.*")) == sorted(cache.entries()) and not draft.exists() and len(cache.entries()) == 2
 
 
 def test_processes_fill_evict_and_clear_one_cache_at_once():
@@ -90,7 +90,7 @@ def test_an_entry_under_another_name_is_not_believed():
 def test_a_full_disk_costs_only_the_entry(folder):
     with full_disk(500):
         check(2)
-    assert not list(folder.iterdir())
+    assert not list(folder.rglob("*.*"))
 
 
 def test_a_read_only_cache_still_serves(folder, monkeypatch):
@@ -140,9 +140,31 @@ def test_info_counts_the_entries_and_clear_spares_other_files(folder):
     assert "0 modules" in command("info") and "Removed 0 files" in command("clear")
     check(2)
     check(3)
-    held = sum(path.stat().st_size for path in folder.iterdir())
+    held = sum(path.stat().st_size for path in folder.rglob("*.*"))
     (folder / "kernel.module").write_text("the user's")
     report = json.loads(command("info", "--json"))
     assert (report["folder"], report["modules"], report["bytes"]) == (str(folder), 2, held)
-    assert "Removed 2 files" in command("clear")
-    assert os.listdir(folder) == ["kernel.module"]
+    assert "Removed 4 files" in command("clear")
+    assert list(folder.rglob("*.*")) == [folder / "kernel.module"]
+
+
+def test_only_new_kernels_are_compiled(folder, monkeypatch):
+    compiled, compile_kernel = [], kernels.compile_kernel
+    monkeypatch.setattr(kernels, "compile_kernel", lambda *args: compiled.append(args) or compile_kernel(*args))
+
+    def run(weight, rows="n", factor=2):
+        x, y = einfuse.ops.input("x", [rows, 4]), einfuse.ops.input("y", [7])
+        module = einfuse.compile(
+            [x @ einfuse.ops.constant(np.full((4, 3), weight, "f") + np.eye(4, 3, dtype="f")), y * factor]
+        )
+        before, (product, scaled) = (
+            len(compiled),
+            module.run({"x": np.ones((5, 4), "f"), "y": np.ones(7, "f")}).values(),
+        )
+        assert (product == 4 * weight + 1).all() and (scaled == factor).all()
+        return before
+
+    assert [run(1), run(5), run(5, factor=3), run(1, rows=5)] == [2, 2, 3, 4]
+    for entry in cache.entries(cache.KERNELS):
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert run(1) == 6

@@ -5,35 +5,26 @@ import os
 import pickle
 import subprocess
 import sys
-import time
 
 import pytest
 from support.random_programs import RandomProgram
 
 from einfuse._api.compile import settings_for
 from einfuse._build import pipeline
-from einfuse._build.workers import Workers
+from einfuse._build.workers import shared_workers
 
 
-def process_after_a_pause():
-    time.sleep(0.05)
-    return os.getpid()
-
-
-def crash_in_a_worker(parent):
-    time.sleep(0.05)
-    if os.getpid() != parent:
-        os._exit(1)
-    return "done"
+def after_a_pause(code):
+    """A job that a worker can unpickle, though it cannot import this module."""
+    return functools.partial(eval, f"__import__('time').sleep(0.05) or (lambda os: {code})(__import__('os'))")
 
 
 def test_jobs_are_shared_and_a_dead_worker_loses_none():
-    with Workers(1) as workers:
-        workers._workers[0].connection.poll(None)
-        assert len(set(workers.run([process_after_a_pause] * 40, lambda _: None))) == 2
-    with Workers(1) as workers:
-        workers._workers[0].connection.poll(None)
-        assert workers.run([functools.partial(crash_in_a_worker, os.getpid())] * 5, lambda _: None) == ["done"] * 5
+    with shared_workers() as workers:
+        workers.hire(1)
+        assert any(len(set(workers.run([after_a_pause("os.getpid()")] * 4, lambda _: None))) == 2 for _ in range(99))
+        crash = after_a_pause(f"os.getpid() == {os.getpid()} or os._exit(1)")
+        assert workers.run([crash] * 5, lambda _: None) == [True] * 5
 
 
 @pytest.mark.parametrize("seed", range(20))

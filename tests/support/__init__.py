@@ -11,7 +11,7 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
-from einfuse._backends.cpu.schedule.choose import Variant
+from einfuse._backends.interface import Variant
 from einfuse._build import pipeline
 from einfuse._build.kernels import compile_variant
 from einfuse._build.link import link_program

@@ -6,12 +6,17 @@ from unittest import mock
 import numpy as np
 
 import einfuse
-from einfuse._backends.cpu.schedule.choose import Variant
-from einfuse._backends.gpu.emit.nvrtc import Assembled
+from einfuse._backends.gpu import backend
+from einfuse._backends.gpu.emit import nvrtc
+from einfuse._backends.interface import Variant
 from einfuse._base.errors import InputError
-from einfuse._build import kernels, pipeline
+from einfuse._build import cache, kernels, pipeline
 from einfuse._loops.interpreter import interpret
 from einfuse._loops.ir import For
+
+
+def nothing(*_):
+    return None
 
 
 def compile_with_functions(*arguments, assemble=False, schedule=None, **options):
@@ -23,13 +28,14 @@ def compile_with_functions(*arguments, assemble=False, schedule=None, **options)
         functions[symbol] = launch.function
         return symbol, source
 
-    assembler = kernels.assemble if assemble else lambda *_: Assembled(b"", "", 0, 0)
-    schedules = (lambda kernel, _: [Variant(schedule(kernel))]) if schedule else kernels.gpu_schedules
+    assembler = nvrtc.assemble if assemble else lambda *_: nvrtc.Assembled(b"", "", 0, 0)
+    schedules = (lambda kernel, _: [Variant(schedule(kernel))]) if schedule else backend.gpu_schedules
     with (
-        mock.patch.multiple(kernels, source_of=recording, assemble=assembler, gpu_schedules=schedules),
+        mock.patch.object(kernels, "source_of", recording),
+        mock.patch.object(nvrtc, "assemble", assembler),
+        mock.patch.object(backend, "gpu_schedules", schedules),
         mock.patch.object(pipeline, "_MOST_WORKERS", 0),
-        mock.patch("einfuse._build.cache.load", return_value=None),
-        mock.patch("einfuse._build.cache.store"),
+        mock.patch.multiple(cache, load=nothing, store=nothing, load_kernel=nothing, store_kernel=nothing),
     ):
         return einfuse.compile(*arguments, **options), functions
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from einfuse._api.compile import checked_shapes
 from einfuse._api.sources import Scheduled, open_source
-from einfuse._backends.cpu.schedule.choose import Variant
+from einfuse._backends.interface import Variant
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, ScheduleError
 from einfuse._build.kernels import compile_variant

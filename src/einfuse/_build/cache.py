@@ -1,6 +1,6 @@
-"""The disk cache of compiled modules.
+"""The disk cache of compiled modules, and of their kernels one by one.
 
-An entry is one file: a checksum, the length of a header, the header and the weights. Its name is a digest of all
+A module is one file: a checksum, the length of a header, the header and the weights. An entry's name is a digest of all
 that it depends on, einfuse's own source included, so no entry is ever read by code other than that which wrote it. The
 cache holds native code and pickles, and is trusted like the user's other files. It is only ever an optimisation: an
 entry that is damaged, or cannot be written, means compiling again.
@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import platformdirs
@@ -31,6 +32,9 @@ LARGEST_CACHE = 8 << 30
 _MAGIC = b"einfuse cache %d\n" % FORMAT_VERSION
 _DIGEST_BYTES, _LENGTH_BYTES = 16, 8
 _ENTRIES, _DRAFTS = "[0-9a-f]" * 32 + ".module", f"*{DRAFT_SUFFIX}"
+_KERNEL_FOLDER = "kernels"
+KERNELS = f"{_KERNEL_FOLDER}/{'[0-9a-f]' * 32}.kernel"
+_KERNELS_SHARE = 32  # kernels may take one part in so many
 _ABANDONED_SECONDS = 3600  # a draft this old was left by a process that was killed
 
 
@@ -53,6 +57,35 @@ def entry_for(**parts: object) -> Path:
     """Where the module that depends on these named parts is kept."""
     parts |= {"einfuse": _compiler_digest(), "llvmlite": llvmlite.__version__, "python": sys.version_info[:2]}
     return folder() / f"{xxhash.xxh3_128_hexdigest(repr(sorted(parts.items())).encode())}.module"
+
+
+def kernel_entry(**parts: object) -> Path:
+    """Where the one kernel that depends on these named parts is kept."""
+    return folder() / _KERNEL_FOLDER / entry_for(**parts).with_suffix(".kernel").name
+
+
+def load_kernel(entry: Path) -> Any:
+    """What was stored there, or None."""
+    try:
+        data = entry.read_bytes()
+    except OSError:
+        return None
+    digest, pickled = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    if digest != xxhash.xxh3_128_digest(entry.name.encode() + pickled):
+        return None
+    with contextlib.suppress(OSError):
+        entry.touch()
+    return pickle.loads(pickled)
+
+
+def store_kernel(entry: Path, compiled: object) -> None:
+    with contextlib.suppress(OSError, RecursionError):
+        pickled = pickle.dumps(compiled)
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(entry, durable=False) as file:
+            file.writelines([xxhash.xxh3_128_digest(entry.name.encode() + pickled), pickled])
+        if entry.name.startswith("00"):  # listing thousands of files takes longer than compiling a kernel
+            _evict(KERNELS, LARGEST_CACHE // _KERNELS_SHARE)
 
 
 def load(entry: Path, beside: Path) -> tuple[Plan | HostPlan, Array] | None:
@@ -97,7 +130,7 @@ def store(entry: Path, plan: Plan | HostPlan, weights: Array, beside: Path, file
             file.writelines([_MAGIC, _digest(entry, header, weights), len(header).to_bytes(_LENGTH_BYTES), header])
             file.write(weights.data)
     with contextlib.suppress(OSError):
-        _evict()
+        _evict(_ENTRIES, LARGEST_CACHE - LARGEST_CACHE // _KERNELS_SHARE)
 
 
 def _digest(entry: Path, header: bytes, weights: Array) -> bytes:
@@ -108,14 +141,14 @@ def _digest(entry: Path, header: bytes, weights: Array) -> bytes:
     return digest.digest()
 
 
-def entries() -> dict[Path, os.stat_result]:
+def entries(pattern: str = _ENTRIES) -> dict[Path, os.stat_result]:
     """From the one used last to the one used longest ago."""
-    return dict(sorted(_files(_ENTRIES).items(), key=lambda pair: -pair[1].st_mtime_ns))
+    return dict(sorted(_files(pattern).items(), key=lambda pair: -pair[1].st_mtime_ns))
 
 
 def clear() -> list[int]:
     """Remove the cache's own files, and return their sizes. The folder may hold others."""
-    found = _files(_ENTRIES) | _files(_DRAFTS)
+    found = _files(_ENTRIES) | _files(KERNELS) | _drafts()
     for path in found:
         path.unlink(missing_ok=True)
     return [status.st_size for status in found.values()]
@@ -129,13 +162,17 @@ def _files(pattern: str) -> dict[Path, os.stat_result]:
     return found
 
 
-def _evict() -> None:
+def _drafts() -> dict[Path, os.stat_result]:
+    return _files(_DRAFTS) | _files(f"{_KERNEL_FOLDER}/{_DRAFTS}")
+
+
+def _evict(pattern: str, most: int) -> None:
     """Drop the entries that were used longest ago, until the rest fit. The newest always stays."""
-    for path, status in _files(_DRAFTS).items():
+    for path, status in _drafts().items():
         if status.st_mtime < time.time() - _ABANDONED_SECONDS:
             path.unlink(missing_ok=True)
     total = 0
-    for path, status in entries().items():
-        if total and total + status.st_size > LARGEST_CACHE:
+    for path, status in entries(pattern).items():
+        if total and total + status.st_size > most:
             path.unlink(missing_ok=True)
         total += status.st_size

@@ -3,7 +3,7 @@
 from einfuse._expr.index import ZERO, Index, minimum
 from einfuse._expr.scalar import Op, postorder
 from einfuse._lower.launches import Launch
-from einfuse._target.gpu import WARP, AnyTarget, Gpu
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.patterns import instructions, points
 
 _BYTES_A_CYCLE = 16
@@ -20,5 +20,5 @@ def launch_costs(launch: Launch, target: AnyTarget) -> tuple[Index, Index, Index
         readers = [block.stage for block in launch.blocks if any(x.name == buffer.name for x in block.stage.operands)]
         touched = minimum(buffer.size, sum(map(points, readers), ZERO)) if readers else buffer.size
         traffic += touched * buffer.dtype.bytes
-    rate = WARP if isinstance(target, Gpu) else target.lanes * target.fma_rate
+    rate = target.lanes * target.fma_rate
     return work // rate + traffic // _BYTES_A_CYCLE, flops, traffic

@@ -7,27 +7,20 @@ from dataclasses import dataclass
 
 import xxhash
 
-from einfuse._backends.cpu.emit.llvm_ir import emit
-from einfuse._backends.cpu.schedule.choose import Variant, default_schedules
-from einfuse._backends.gpu.emit.nvrtc import assemble
-from einfuse._backends.gpu.emit.source import emit as emit_c
-from einfuse._backends.gpu.schedule.choose import gpu_schedules
-from einfuse._base.machine_code import object_code
+from einfuse._backends.interface import Variant
+from einfuse._backends.registry import backend_for
+from einfuse._build import cache
 from einfuse._build.costs import launch_costs
 from einfuse._build.in_place import overwritable
 from einfuse._build.settings import Settings
 from einfuse._build.workers import Workers
 from einfuse._expr.index import Index, Size
-from einfuse._loops.ir import Checked, Space
-from einfuse._lower.cpu.nest import lower_for_cpu
-from einfuse._lower.gpu.nest import lower_for_gpu
 from einfuse._lower.launches import Launch, lower, temporaries
-from einfuse._runtime.plan import Code, DeviceCode
-from einfuse._schedule.gpu.placement import place
+from einfuse._runtime.plan import Code
 from einfuse._schedule.keys import sizes_in
 from einfuse._schedule.nest import Nest
 from einfuse._schedule.steps import Step, replay
-from einfuse._target.gpu import AnyTarget, Dialect, Gpu
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel, Param
 from einfuse._tensor.patterns import axes_in, points
@@ -63,12 +56,19 @@ class Compiled:
 def compile_kernels(
     kernels: Sequence[Kernel], recorded: Mapping[Kernel, Steps], settings: Settings, workers: Workers
 ) -> dict[Kernel, list[Compiled]]:
-    longest_first = sorted(kernels, key=lambda kernel: -len(kernel.text))
-    jobs = [
-        functools.partial(compile_kernel, x, settings.target, settings.threads, recorded.get(x)) for x in longest_first
-    ]
-    compiled = workers.run(jobs, lambda done: settings.report("compiling kernels", done, len(jobs)))
-    return dict(zip(longest_first, compiled, strict=True))
+    """Each is cached by itself, so a changed model, or a program built in Python, compiles only what is new."""
+    target, threads = settings.target, settings.threads
+    entries = {
+        x: cache.kernel_entry(text=x.text, sizes=sizes_in(x), steps=recorded.get(x), target=target, threads=threads)
+        for x in kernels
+    }
+    compiled = {kernel: found for kernel in kernels if (found := cache.load_kernel(entries[kernel])) is not None}
+    longest_first = sorted((x for x in kernels if x not in compiled), key=lambda kernel: -len(kernel.text))
+    jobs = [functools.partial(compile_kernel, x, target, threads, recorded.get(x)) for x in longest_first]
+    results = workers.run(jobs, lambda done: settings.report("compiling kernels", done, len(jobs)))
+    for kernel, compiled[kernel] in zip(longest_first, results, strict=True):
+        cache.store_kernel(entries[kernel], compiled[kernel])
+    return compiled
 
 
 def compile_kernel(kernel: Kernel, target: AnyTarget, threads: int, steps: Steps = None) -> list[Compiled]:
@@ -79,9 +79,7 @@ def variants_of(kernel: Kernel, target: AnyTarget, threads: int, steps: Steps) -
     """Tuned steps replace the general variant. Any other stays, for the sizes that it serves."""
     if steps is not None and not sizes_in(kernel):
         return [Variant(steps)]
-    general, *others = (
-        gpu_schedules(kernel, target) if isinstance(target, Gpu) else default_schedules(kernel, target, threads)
-    )
+    general, *others = backend_for(target).schedules(kernel, threads)
     return [general if steps is None else Variant(steps, general.chosen), *others]
 
 
@@ -96,7 +94,7 @@ def compile_variant(kernel: Kernel, variant: Variant, target: AnyTarget) -> Comp
             launch.function.tasks,
             launch.function.scratch_bytes,
             launch_costs(launch, target),
-            () if isinstance(target, Gpu) else tuple(overwritable(kernel, nest, launch.blocks)),
+            tuple(overwritable(kernel, nest, launch.blocks)) if backend_for(target).works_in_place else (),
         )
         for launch in launches_of(nest, target)
     ]
@@ -104,39 +102,21 @@ def compile_variant(kernel: Kernel, variant: Variant, target: AnyTarget) -> Comp
 
 
 def launches_of(nest: Nest, target: AnyTarget) -> list[Launch]:
-    how = (
-        functools.partial(lower_for_gpu, target)
-        if isinstance(target, Gpu)
-        else functools.partial(lower_for_cpu, target)
-    )
-    return lower(nest, how, {stage.name for stage in _constant_stages(nest)})
+    return lower(nest, backend_for(target).lower, {stage.name for stage in _constant_stages(nest)})
 
 
 def source_of(launch: Launch, target: AnyTarget) -> tuple[str, str]:
     """The launch's symbol and its source. The symbol is a digest, so launches that come out alike share their code."""
-    function = launch.function
-    source = emit_c(function, _UNNAMED, target.dialect) if isinstance(target, Gpu) else emit(function, _UNNAMED, target)
-    symbol = "kernel_" + xxhash.xxh3_128_hexdigest((source + _stages_text(launch)).encode())
+    source = backend_for(target).source(launch.function, _UNNAMED)
+    symbol = "kernel_" + xxhash.xxh3_128_hexdigest((source + launch.stages_text).encode())
     return symbol, source.replace(_UNNAMED, symbol)
 
 
-def _stages_text(launch: Launch) -> str:
-    return "\n".join(repr(block.stage) for block in launch.blocks)
-
-
 def _code(nest: Nest, launch: Launch, target: AnyTarget) -> Code:
-    symbol, source = source_of(launch, target)
-    trips = place(nest, nest.root_of(launch.blocks[0])).trips if isinstance(target, Gpu) else {}
-    texts = zlib.compress(source.encode(), 1), _stages_text(launch), Nest(nest.params, launch.blocks).text(trips)
-    if not isinstance(target, Gpu):
-        return Code(symbol, object_code(source, target.triple, target.cpu), *texts)
-    function = launch.function
-    shared = sum(buffer.size.hi * buffer.dtype.bytes for buffer in function.declared(Space.SHARED))
-    needs = function.block_size, shared, any(isinstance(node, Checked) for node in function.nodes)
-    if target.dialect is Dialect.OPENCL:  # the driver builds it
-        return Code(symbol, source.encode(), *texts, DeviceCode(*needs))
-    built = assemble(source, target.name)
-    return Code(symbol, built.cubin, *texts, DeviceCode(*needs, built.registers, built.spilled_bytes))
+    backend, (symbol, source) = backend_for(target), source_of(launch, target)
+    binary, device = backend.binary(launch.function, source)
+    texts = zlib.compress(source.encode(), 1), launch.stages_text, backend.loops_text(nest, launch)
+    return Code(symbol, binary, *texts, device)
 
 
 def _constant_stages(nest: Nest) -> tuple[Stage, ...]:

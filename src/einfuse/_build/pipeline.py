@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import Array
 from einfuse._build.kernels import compile_kernels
 from einfuse._build.link import link_program
 from einfuse._build.passes import rewrite
 from einfuse._build.settings import Settings
-from einfuse._build.workers import Workers
+from einfuse._build.workers import shared_workers
 from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
@@ -18,11 +19,10 @@ from einfuse._tensor.ir import Program
 
 _TENSORS_A_WORKER = 100  # fewer are compiled before a worker has started
 _MOST_WORKERS = 15
-_GPU_RUN = 8  # elements in the shortest run that a GPU reads efficiently
 
 
 def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:
-    layouts = Layouts(program, _GPU_RUN if isinstance(settings.target, Gpu) else settings.target.lanes)
+    layouts = Layouts(program, backend_for(settings.target).shortest_run)
     partition = partition_stages(layouts, settings.target, settings.threads, settings.tuning.decide)
     return layouts.program, extract_kernels(partition, layouts)
 
@@ -30,7 +30,9 @@ def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]
 def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
     """The plan and its weights."""
     settings.report("fusing")
-    with Workers(min(usable_cores() - 1, len(program.tensors) // _TENSORS_A_WORKER, _MOST_WORKERS)) as workers:
+    with shared_workers() as workers:
+        count = min(usable_cores() - 1, len(program.tensors) // _TENSORS_A_WORKER, _MOST_WORKERS)
+        workers.hire(count, compile_kernels.__module__, type(backend_for(settings.target)).__module__)
         program, instances = fuse(rewrite(program, settings), settings)
         kernels = list(dict.fromkeys(instance.kernel for instance in instances))
         recorded, stale = settings.tuning.recorded(kernels, settings.target)

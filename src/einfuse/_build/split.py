@@ -14,6 +14,7 @@ from einfuse._base.dtypes import Array, DType
 from einfuse._base.limits import ALIGNMENT
 from einfuse._build import pipeline
 from einfuse._build.settings import Settings
+from einfuse._build.workers import shared_workers
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Size
 from einfuse._expr.scalar import Read
@@ -44,7 +45,8 @@ def build(
     if _is_plain(program):
         return build_plain(program, settings)
     main, pieces = _split(program)
-    plans, blocks = zip(*(build_plain(piece, settings) for piece in pieces), strict=True)
+    with shared_workers():
+        plans, blocks = zip(*(build_plain(piece, settings) for piece in pieces), strict=True)
     starts = list(itertools.accumulate((-(-block.size // ALIGNMENT) * ALIGNMENT for block in blocks), initial=0))
     weights = allocate(starts.pop())
     for start, block in zip(starts, blocks, strict=True):

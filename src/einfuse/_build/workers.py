@@ -5,28 +5,34 @@ A worker is a plain `python -m` of this module, so it never imports the user's `
 
 import contextlib
 import gc
-import multiprocessing
+import importlib
 import os
 import pickle
+import queue
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
-from typing import Self, TypeVar
+from multiprocessing.connection import Connection, Pipe
+from typing import TypeVar
+
+from einfuse._expr import memo
 
 Result = TypeVar("Result")
+_SWITCH_SECONDS = 2e-4  # how long a feeder waits for the interpreter, while its worker idles
 
 
 class Worker:
-    """Answers each pickled function that `connection` is sent with its pickled result. An exception ends it."""
+    """Answers each pickled function that `connection` is sent with its pickled result. An exception ends it.
 
-    def __init__(self) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
+    It first imports the `modules`, and then sends an empty message.
+    """
+
+    def __init__(self, *modules: str) -> None:
+        self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *modules],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -39,56 +45,75 @@ class Worker:
 
 
 class Workers:
-    """Started before there is work for them, so that they import the compiler meanwhile."""
+    """A thread feeds each. Those only pass bytes: unpickling interns expressions, which threads must not race on."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self) -> None:
         self._workers: list[Worker] = []
+        self._waiting: queue.SimpleQueue[tuple[int, Callable[[], object]] | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[int, bytes | None]] = queue.SimpleQueue()
+
+    def hire(self, count: int, *modules: str) -> None:
+        """Have so many. Hired before there is work for them, they import the `modules` meanwhile."""
         with contextlib.suppress(OSError):  # with fewer, a compile only takes longer
-            self._workers.extend(Worker() for _ in range(count))
+            while len(self._workers) < count:
+                self._workers.append(Worker(*modules))
+                threading.Thread(target=self._feed, args=[self._workers[-1].connection], daemon=True).start()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def dismiss(self) -> None:
         for worker in self._workers:
             worker.kill()
+            self._waiting.put(None)
 
     def run(self, jobs: Sequence[Callable[[], Result]], report: Callable[[int], None]) -> list[Result]:
-        """This process takes jobs too, and repeats any that a worker fails at, so errors are raised here.
+        """This process takes jobs too, and repeats any that a worker fails at, so errors are raised here."""
+        results, interval = dict[int, Result](), sys.getswitchinterval()
+        for entry in enumerate(jobs):
+            self._waiting.put(entry)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            while len(results) < len(jobs):
+                number, answer = self._next()
+                results[number] = jobs[number]() if answer is None else pickle.loads(answer)
+                report(len(results))
+        finally:
+            sys.setswitchinterval(interval)
+        return [results[number] for number in range(len(jobs))]
 
-        The threads only pass bytes: unpickling interns expressions, which must not happen in two threads at once.
-        """
-        waiting, answers, results = deque(range(len(jobs))), dict[int, bytes](), dict[int, Result]()
-        requests = [pickle.dumps(job) for job in jobs] if self._workers else []
+    def _next(self) -> tuple[int, bytes | None]:
+        """A worker's answer, or else a job with none."""
+        with contextlib.suppress(queue.Empty):
+            if self._answers.empty() and (entry := self._waiting.get_nowait()):
+                return entry[0], None
+        return self._answers.get()
 
-        def feed(connection: Connection) -> None:
-            with contextlib.suppress(IndexError, EOFError, OSError), connection:
-                connection.recv_bytes()  # it is ready
-                while True:
-                    connection.send_bytes(requests[number := waiting.popleft()])
-                    answers[number] = connection.recv_bytes()
-
-        feeders = [threading.Thread(target=feed, args=[worker.connection], daemon=True) for worker in self._workers]
-        for feeder in feeders:
-            feeder.start()
-        for number in _drained(waiting):
-            results[number] = jobs[number]()
-            report(len(results) + len(answers))
-        for feeder in feeders if len(results) + len(answers) < len(jobs) else ():
-            feeder.join()
-        results |= {number: pickle.loads(answer) for number, answer in answers.items()}
-        return [results[number] if number in results else job() for number, job in enumerate(jobs)]
+    def _feed(self, connection: Connection) -> None:
+        with contextlib.suppress(EOFError, OSError, RecursionError), connection:
+            connection.recv_bytes()  # it is ready
+            for number, job in iter(self._waiting.get, None):
+                answer = None
+                try:
+                    connection.send_bytes(pickle.dumps(job))
+                    answer = connection.recv_bytes()
+                finally:
+                    self._answers.put((number, answer))
 
 
-def _drained(waiting: deque[int]) -> Iterator[int]:
-    with contextlib.suppress(IndexError):
-        while True:
-            yield waiting.popleft()
+_in_use: list[Workers] = []
 
 
-def _serve(connection: Connection) -> None:
-    import einfuse._build.kernels  # noqa: F401
+@contextlib.contextmanager
+def shared_workers() -> Iterator[Workers]:
+    """Those of an enclosing use, if there is one: a model with control flow is several builds."""
+    with memo.lock, contextlib.ExitStack() as stack:
+        if not _in_use:
+            _in_use.append(Workers())
+            stack.callback(lambda: _in_use.pop().dismiss())
+        yield _in_use[0]
 
+
+def _serve(connection: Connection, modules: Sequence[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
     gc.freeze()
     gc.set_threshold(100_000)
     connection.send_bytes(b"")
@@ -98,4 +123,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), sys.argv[2:])

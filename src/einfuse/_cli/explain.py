@@ -8,14 +8,12 @@ from typing import assert_never
 
 from einfuse._api.module import Kernel
 from einfuse._api.sources import open_source
-from einfuse._backends.gpu.emit.nvrtc import assemble
+from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues
-from einfuse._base.machine_code import assembly
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, plain, plain_lines
 from einfuse._runtime.plan import Call
-from einfuse._target.gpu import AnyTarget, Dialect, Gpu
 from einfuse._tensor.ir import Program, Stage
 
 
@@ -48,21 +46,14 @@ def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
         case Form.SOURCE | Form.LLVM | Form.ASM:
             plan = subject.executable.plan
             texts = {call.code: Kernel(call, plan.codes[call.code]).source for call in calls.values()}
-            if form is Form.LLVM and isinstance(plan.target, Gpu):
+            backend = backend_for(plan.target)
+            if form is Form.LLVM and backend.language != "LLVM IR":
                 raise InputError("a kernel for a GPU has no LLVM IR; use --ir source")
             if form is Form.ASM:
-                texts = {code: _assembly(text, plan.target) for code, text in texts.items()}
+                texts = {code: backend.assembly(text) for code, text in texts.items()}
         case _:
             assert_never(form)
     return {"kernels": [kernel | {"ir": texts[kernel["code"]]} for kernel in kernels]}
-
-
-def _assembly(source: str, target: AnyTarget) -> str:
-    if not isinstance(target, Gpu):
-        return assembly(source, target.triple, target.cpu)
-    if target.dialect is Dialect.OPENCL:
-        raise InputError("the assembly of an OpenCL kernel is its driver's; use --ir source")
-    return assemble(source, target.name).ptx
 
 
 def _kernel(subject: Subject, place: int, call: Call) -> Report:

@@ -3,6 +3,7 @@
 int64 arithmetic on indices stays an `Index`, which is how arithmetic on shapes and ranges turns into addresses.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -21,6 +22,20 @@ MARKERS = ("wanted", "skippable")
 
 
 def const(value: Number | np.generic, dtype: DType) -> Const:
+    return (
+        _const(value, dtype, value == 0 and math.copysign(1, value))
+        if type(value) in (int, float)
+        else _converted(value, dtype)
+    )
+
+
+@functools.lru_cache(1024, typed=True)
+def _const(value: Number, dtype: DType, sign: float) -> Const:
+    """`sign` tells the two zeros apart."""
+    return _converted(value, dtype)
+
+
+def _converted(value: Number | np.generic, dtype: DType) -> Const:
     with np.errstate(all="ignore"):
         return Const(np.asarray(value).astype(dtype.numpy).tobytes(), dtype)
 
@@ -195,6 +210,9 @@ def _choose(condition: Expr, then: Operand, otherwise: Operand, make: Callable[[
 
 
 def _same_type(user: str, operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    first, last = operands[0], operands[-1]
+    if len(operands) < 3 and isinstance(first, Expr) and isinstance(last, Expr) and first.dtype is last.dtype:
+        return (first, last)[: len(operands)]
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
     args = tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
     for arg in args:
@@ -210,8 +228,7 @@ def apply(name: str, *operands: Operand) -> Expr:
     if dtype.kind not in operator.kinds or len(args) != operator.arity:
         raise ProgramError(f"{name} is not defined on {len(args)} operand(s) of type {dtype}")
     result = DType.BOOL if operator.is_comparison else dtype
-    constants = [arg for arg in args if isinstance(arg, Const)]
-    if len(constants) == len(args):
+    if type(args[0]) is Const and len(constants := [arg for arg in args if isinstance(arg, Const)]) == len(args):
         with np.errstate(all="ignore"):
             return const(operator.compute(*(np.asarray(arg.value, dtype.numpy) for arg in constants)), result)
     if dtype is DType.BOOL:

@@ -14,9 +14,8 @@ import hashlib
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
-from weakref import WeakValueDictionary
 
-from einfuse._expr.memo import remembered
+from einfuse._expr.memo import intern, interned, remembered
 
 LARGEST_SIZE = 1 << 47  # no address space holds a longer axis
 _PROOF_DEPTH = 10
@@ -27,7 +26,6 @@ class Atom:
     """A factor that is not itself a sum or product. Subclasses are interned on their constructor's arguments."""
 
     __slots__ = ("__weakref__", "hi", "index", "key", "level", "lo", "lookups", "vars")
-    _interned: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
     lo: int
     hi: int
@@ -38,14 +36,15 @@ class Atom:
     index: Index
 
     def __new__(cls, *fields: Any) -> Self:
-        found: Self | None = Atom._interned.get((cls, *fields))
+        entry = interned.get(key := (cls, *fields))
+        found: Self | None = entry() if entry else None
         if found is None:
             found = super().__new__(cls)
             found._define(*fields)
             if len(found.key) > _LONGEST_KEY:
                 found.key = "#" + hashlib.sha1(found.key.encode()).hexdigest()
             found.index = Index._fresh((((found,), 1),), 0)
-            Atom._interned[cls, *fields] = found
+            intern(key, found)
         return found
 
     def _define(self, *fields: Any) -> None:
@@ -207,7 +206,6 @@ class Index:
     """`offset + sum(coefficient * product(monomial))`, known to lie in `[lo, hi]`. Make one with `as_index`."""
 
     __slots__ = ("__weakref__", "_nonneg", "hi", "level", "lo", "lookups", "offset", "terms", "value", "vars")
-    _interned: ClassVar[WeakValueDictionary[tuple[Terms, int], Index]] = WeakValueDictionary()
 
     terms: Terms
     offset: int
@@ -221,31 +219,50 @@ class Index:
 
     @staticmethod
     def _make(terms: Terms, offset: int) -> Index:
-        found = Index._interned.get((terms, offset))
+        entry = interned.get(key := (terms, offset))
+        found: Index | None = entry() if entry else None
         if found is not None:
             return found
         if not offset and len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
             # The atom owns this index. As a key of the table it would keep itself, and any tensor it looks up, alive.
             return terms[0][0][0].index
-        made = Index._interned[terms, offset] = Index._fresh(terms, offset)
+        intern(key, made := Index._fresh(terms, offset))
         return made
 
     @staticmethod
     def _fresh(terms: Terms, offset: int) -> Index:
         made = Index()
         made.terms, made.offset, made.value, made._nonneg = terms, offset, None if terms else offset, None
-        made.lo = made.hi = offset
-        made.level, made.vars, made.lookups = 0, frozenset(), frozenset()
+        least = most = offset
+        level, variables, lookups = 0, _NONE, _NONE
         for monomial, coefficient in terms:
             lo = hi = coefficient
             for atom in monomial:
-                corners = (lo * atom.lo, lo * atom.hi, hi * atom.lo, hi * atom.hi)
-                lo, hi = min(corners), max(corners)
-                made.level = max(made.level, atom.level)
-                made.vars |= atom.vars
-                made.lookups |= atom.lookups
-            made.lo += lo
-            made.hi += hi
+                if atom.lo >= 0:
+                    lo, hi = lo * (atom.lo if lo >= 0 else atom.hi), hi * (atom.hi if hi >= 0 else atom.lo)
+                else:
+                    corners = (lo * atom.lo, lo * atom.hi, hi * atom.lo, hi * atom.hi)
+                    lo, hi = min(corners), max(corners)
+                if atom.level > level:
+                    level = atom.level
+                variables = variables | atom.vars if variables else atom.vars
+                if atom.lookups:
+                    lookups |= atom.lookups
+            least += lo
+            most += hi
+        made.lo, made.hi, made.level, made.vars, made.lookups = least, most, level, variables, lookups
+        return made
+
+    def _shifted(self, amount: int) -> Index:
+        """Unrolling makes many of these, and they share nearly all that `_fresh` works out."""
+        terms, offset = self.terms, self.offset + amount
+        if not offset or not terms or (terms, offset) in interned:
+            return Index._make(terms, offset)
+        made = Index()
+        made.terms, made.offset, made.value, made._nonneg = terms, offset, None, None
+        made.lo, made.hi = self.lo + amount, self.hi + amount
+        made.level, made.vars, made.lookups = self.level, self.vars, self.lookups
+        intern((terms, offset), made)
         return made
 
     @staticmethod
@@ -257,7 +274,7 @@ class Index:
         offset += total.pop((), 0)
         kept = [term for term in total.items() if term[1]]
         if len(kept) > 1:
-            kept.sort(key=lambda term: [atom.key for atom in term[0]])
+            kept.sort(key=_order)
         return Index._make(tuple(kept), offset)
 
     @property
@@ -313,13 +330,16 @@ class Index:
 
     def map_atoms(self, replace: Callable[[Atom], Index]) -> Index:
         """This polynomial with each of its own atoms replaced."""
-        terms: list[tuple[Monomial, int]] = []
+        if (only := self.atom) is not None:
+            return replace(only)
+        terms, offset = list[tuple[Monomial, int]](), self.offset
         for monomial, coefficient in self.terms:
             term = replace(monomial[0])
             for atom in monomial[1:]:
                 term = term * replace(atom)
-            terms += [(inner, factor * coefficient) for inner, factor in term.all_terms]
-        return Index.from_terms(terms, self.offset)
+            terms += term.terms if coefficient == 1 else [(inner, factor * coefficient) for inner, factor in term.terms]
+            offset += term.offset * coefficient
+        return Index.from_terms(terms, offset)
 
     def substitute(self, values: Mapping[Any, Index]) -> Index:
         """Replace variables, all at once. For an index that holds lookups, use `Mapper.index`."""
@@ -347,9 +367,9 @@ class Index:
     @remembered
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, int):
-            return Index._make(self.terms, self.offset + other)
+            return self._shifted(other)
         if not other.terms or not self.terms:
-            return Index._make(self.terms or other.terms, self.offset + other.offset)
+            return self._shifted(other.offset) if self.terms else other._shifted(self.offset)
         return Index.from_terms(self.terms + other.terms, self.offset + other.offset)
 
     @remembered
@@ -400,6 +420,12 @@ class Index:
 
 
 IndexLike = Index | int
+_NONE: frozenset[Any] = frozenset()
+
+
+def _order(term: tuple[Monomial, int]) -> list[str]:
+    monomial = term[0]
+    return [monomial[0].key] if len(monomial) == 1 else [atom.key for atom in monomial]
 
 
 def as_index(value: IndexLike) -> Index:

@@ -13,10 +13,9 @@ ReadRule = Callable[[Source, tuple[Index, ...]], Expr]
 
 def _eager_children(node: Expr) -> Sequence[Expr]:
     """The sides of a choice wait for its condition, which may rule one out."""
-    is_choice = isinstance(node, When) or (isinstance(node, Op) and node.name == "select")
-    return (
-        node.args[:1] if is_choice and not node.args[0].sources else node.args[: 1 if isinstance(node, When) else None]
-    )
+    if type(node) is Op:
+        return node.args[:1] if node.name == "select" and not node.args[0].sources else node.args
+    return node.args[:1] if type(node) is When else node.args
 
 
 @remembered
@@ -76,13 +75,13 @@ class Mapper:
         return self._atoms[atom]
 
     def _node(self, node: Expr) -> Expr:
-        if isinstance(node, Op) and node.name != "select":
+        if type(node) is Op and node.name != "select":  # the common kinds first, since `match` is slow
             return self.op(node, [*map(self._exprs.__getitem__, node.args)])
+        if type(node) is Read:
+            return self.read(node)
+        if type(node) is Const:
+            return node
         match node:
-            case Const():
-                return node
-            case Read():
-                return self.read(node)
             case IndexValue():
                 return build.index_value(self.index(node.index))
             case NonNeg():

@@ -1,9 +1,10 @@
-"""One compile at a time, during which the results of the algebra's hottest functions are remembered."""
+"""Interning; and one compile at a time, during which the results of the algebra's hottest functions are remembered."""
 
 import contextlib
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -13,6 +14,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 lock = threading.RLock()  # expressions are interned in tables that threads must not race on
 _clears: list[Callable[[], None]] = []
+
+
+class Entry(weakref.ref[Any]):
+    """In a table of interned nodes. It is several times cheaper to make than one of a `WeakValueDictionary`."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+interned: dict[tuple[Any, ...], Entry] = {}
+
+
+def intern(key: tuple[Any, ...], node: object) -> None:
+    interned[key] = entry = Entry(node, _forget)
+    entry.key = key
+
+
+def _forget(entry: Entry, table: dict[tuple[Any, ...], Entry] = interned) -> None:
+    if table.get(entry.key) is entry:
+        del table[entry.key]
 
 
 def remembered(function: Function) -> Function:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol, Self
-from weakref import WeakValueDictionary
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from einfuse._base.dtypes import DType, Number
 from einfuse._expr.index import Atom, Index, Var
+from einfuse._expr.memo import intern, interned
+
+_NONE: frozenset[Any] = frozenset()
+_NOTHING: tuple[Any, ...] = ()
 
 
 class Source(Protocol):
@@ -26,38 +29,42 @@ class Source(Protocol):
 class Expr:
     """A value of type `dtype`, computed from the values `args` and the integers `indices`."""
 
-    __slots__ = ("__weakref__", "_fields", "args", "digest", "dtype", "indices", "sources", "vars")
-    _interned: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+    __slots__ = ("__weakref__", "_children", "_digest", "_fields", "args", "dtype", "indices", "sources", "vars")
 
     _fields: tuple[Any, ...]
+    _children: tuple[Expr, ...]
+    _digest: int
     dtype: DType
     args: tuple[Expr, ...]
     indices: tuple[Index, ...]
     vars: frozenset[Var]
     sources: frozenset[Source]
-    digest: int  # the same in every process, which lets indices that hold lookups be ordered
 
     def __new__(cls, *fields: Any) -> Self:
-        found: Self | None = Expr._interned.get((cls, *fields))
+        entry = interned.get(key := (cls, *fields))
+        found: Self | None = entry() if entry else None
         if found is None:
-            found = super().__new__(cls)
-            Expr._interned[cls, *fields], found._fields = found, fields
-            found.args, found.indices, found.vars, found.sources = (), (), frozenset(), frozenset()
-            found.digest = zlib.crc32(found._define(*fields).encode())
-            index: Index
+            found = object.__new__(cls)
+            found._fields = fields
+            found.args = found.indices = _NOTHING
+            found.sources = variables = _NONE
+            found._define(*fields)
+            below, sources = found.args, found.sources
             for index in found.indices:
-                found.vars |= index.vars
-                found.digest = hash((found.digest, index.lo, index.hi, index.offset))
-            for child in found.children():
-                found.digest = hash((found.digest, child.digest))
-                if not child.vars <= found.vars:
-                    found.vars |= child.vars
-                if not child.sources <= found.sources:
-                    found.sources |= child.sources
+                variables = variables | index.vars if variables else index.vars
+                if index.lookups:
+                    below += tuple([atom.value for atom in index.atoms() if isinstance(atom, Lookup)])
+            for child in below:
+                if not child.vars <= variables:
+                    variables = variables | child.vars if variables else child.vars
+                if not child.sources <= sources:
+                    sources = sources | child.sources if sources else child.sources
+            found._children, found.vars, found.sources = below, variables, sources
+            intern(key, found)
         return found
 
-    def _define(self, *fields: Any) -> str:
-        """Set the node's fields, and return a label that tells it from others with the same children."""
+    def _define(self, *fields: Any) -> None:
+        """Set the node's fields."""
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,10 +72,25 @@ class Expr:
 
     def children(self) -> Sequence[Expr]:
         """`args`, and the values that `indices` look up."""
-        if not any(index.lookups for index in self.indices):
-            return self.args
-        looked_up = [atom.value for index in self.indices for atom in index.atoms() if isinstance(atom, Lookup)]
-        return [*self.args, *looked_up]
+        return self._children
+
+    @property
+    def label(self) -> str:
+        """Tells it from other nodes with the same children."""
+        return type(self).__name__.lower()
+
+    @property
+    def digest(self) -> int:
+        """The same in every process, which lets indices that hold lookups be ordered."""
+        for node in postorder([self], lambda node: () if hasattr(node, "_digest") else node._children):
+            if not hasattr(node, "_digest"):
+                digest = zlib.crc32(node.label.encode())
+                for index in node.indices:
+                    digest = hash((digest, index.lo, index.hi, index.offset))
+                for child in node._children:
+                    digest = hash((digest, child._digest))
+                node._digest = digest
+        return self._digest
 
     def with_args(self, args: Sequence[Expr]) -> Expr:
         """A node whose first fields are its `args`, with others."""
@@ -102,10 +124,13 @@ class Const(Expr):
     bits: bytes
     value: Number
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.bits, self.dtype = fields
         self.value = np.frombuffer(self.bits, self.dtype.numpy).item()
-        return str(self.bits.hex())
+
+    @property
+    def label(self) -> str:
+        return self.bits.hex()
 
     def spell(self, args: Sequence[str]) -> str:
         plain = self.dtype in (DType.FLOAT32, DType.INT64, DType.BOOL)
@@ -118,8 +143,11 @@ class IndexValue(Expr):
     __slots__ = ("index",)
     index: Index
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.indices, self.dtype, self.index = fields, DType.INT64, fields[0]
+
+    @property
+    def label(self) -> str:
         return "index"
 
     def spell(self, args: Sequence[str]) -> str:
@@ -132,9 +160,8 @@ class NonNeg(Expr):
     __slots__ = ("index",)
     index: Index
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.indices, self.dtype, self.index = fields, DType.BOOL, fields[0]
-        return "nonneg"
 
     def spell(self, args: Sequence[str]) -> str:
         return f"({self.index} >= 0)"
@@ -146,10 +173,13 @@ class Read(Expr):
     __slots__ = ("source",)
     source: Source
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.source, self.indices = fields
         self.dtype, self.sources = self.source.dtype, frozenset([self.source])
-        return str(self.source.name)
+
+    @property
+    def label(self) -> str:
+        return self.source.name
 
     def spell(self, args: Sequence[str]) -> str:
         return f"{self.source.name}[{', '.join(map(str, self.indices))}]"
@@ -167,9 +197,12 @@ class Op(Expr):
     __slots__ = ("name",)
     name: str
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.name, self.args, self.dtype = fields
-        return str(self.name)
+
+    @property
+    def label(self) -> str:
+        return self.name
 
     def spell(self, args: Sequence[str]) -> str:
         if self.name in _INFIX:
@@ -183,9 +216,8 @@ class When(Expr):
 
     __slots__ = ()
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.args, self.dtype = fields, fields[1].dtype
-        return "when"
 
     def spell(self, args: Sequence[str]) -> str:
         return f"({args[1]} if {args[0]} else {args[2]})"
@@ -212,21 +244,27 @@ class Lookup(Atom):
 
 
 def postorder(
-    roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] = Expr.children, skip: Container[Expr] = ()
+    roots: Iterable[Expr], children: Callable[[Expr], Sequence[Expr]] | None = None, skip: Container[Expr] = ()
 ) -> Iterator[Expr]:
     """Each node under `roots` once, after its children, leaving out what lies under `skip`. Does not recurse."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
+    stack, rest = list[tuple[Expr, Iterator[Expr]]](), iter(roots)
+    while True:
+        for node in rest:
+            if node not in seen and node not in skip:
+                seen.add(node)
+                if below := children(node) if children else node._children:
+                    stack.append((node, rest))
+                    rest = iter(below)
+                    break
+                yield node
+        else:
+            if not stack:
+                return
+            node, rest = stack.pop()
             yield node
-        elif node not in seen and node not in skip:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(child, False) for child in reversed(children(node))]
 
 
 def reads_in(expr: Expr) -> list[Read]:
     """The distinct reads of `expr` in order of evaluation, those inside subscripts included."""
-    return [node for node in postorder([expr]) if isinstance(node, Read)]
+    return [node for node in postorder([expr]) if type(node) is Read]

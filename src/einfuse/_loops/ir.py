@@ -74,11 +74,10 @@ class Load(Expr):
     lane: Lane | None
     whole: bool
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.buffer, address, mask, self.lane, self.whole = fields
         self.dtype, self.sources = self.buffer.dtype, frozenset([self.buffer])
         self.indices, self.args = (address,), (mask,)
-        return str(self.buffer.name)
 
     def spell(self, args: Sequence[str]) -> str:
         return f"{self.buffer.name}[{self.indices[0]}{'' if self.args[0] is TRUE else ' if ' + args[0]}]"
@@ -90,10 +89,9 @@ class Word(Expr):
     __slots__ = ("buffer",)
     buffer: Buffer
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.buffer, address = fields
         self.dtype, self.sources, self.indices = DType.INT32, frozenset([self.buffer]), (address,)
-        return f"word {self.buffer.name}"
 
     def spell(self, args: Sequence[str]) -> str:
         return f"word({self.buffer.name}[{self.indices[0]}:])"
@@ -105,10 +103,9 @@ class Shuffle(Expr):
     __slots__ = ("picks",)
     picks: tuple[int, ...]
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         a, b, self.picks, lane = fields
         self.args, self.dtype, self.indices = (a, b), a.dtype, (lane.index,)
-        return str(self.picks)
 
     def spell(self, args: Sequence[str]) -> str:
         return f"shuffle({args[0]}, {args[1]}, {list(self.picks)})"
@@ -119,10 +116,9 @@ class Checked(Expr):
 
     __slots__ = ()
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         value, extent, mask = fields
         self.args, self.indices, self.dtype = (value, mask), (extent,), DType.INT64
-        return "checked"
 
     def spell(self, args: Sequence[str]) -> str:
         return args[0]
@@ -133,9 +129,8 @@ class Rarely(Expr):
 
     __slots__ = ()
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.args, self.dtype = fields, fields[1].dtype
-        return "rarely"
 
     def spell(self, args: Sequence[str]) -> str:
         return f"({args[1]} if rarely({args[0]}) else {args[2]})"
@@ -147,9 +142,8 @@ class Dot(Expr):
     __slots__ = ("name",)
     name: str
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         self.args, self.name, self.dtype = fields[:3], fields[3], fields[2].dtype
-        return str(self.name)
 
     def spell(self, args: Sequence[str]) -> str:
         return f"({args[2]} + {self.name}({args[0]}, {args[1]}))"
@@ -161,10 +155,9 @@ class Exchange(Expr):
     __slots__ = ("distance",)
     distance: int
 
-    def _define(self, *fields: Any) -> str:
+    def _define(self, *fields: Any) -> None:
         value, self.distance = fields
         self.args, self.dtype = (value,), value.dtype
-        return f"exchange{self.distance}"
 
     def spell(self, args: Sequence[str]) -> str:
         return f"exchange({args[0]}, {self.distance})"

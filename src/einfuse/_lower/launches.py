@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from einfuse._expr.index import Size
 from einfuse._expr.scalar import Expr
@@ -20,6 +21,10 @@ class Launch:
     function: Function
     blocks: tuple[Block, ...]
     written: frozenset[str]
+
+    @cached_property
+    def stages_text(self) -> str:
+        return "\n".join(repr(block.stage) for block in self.blocks)
 
 
 def temporaries(nest: Nest) -> list[Param]:

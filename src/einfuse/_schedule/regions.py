@@ -1,13 +1,16 @@
-"""Which part of each stage is needed inside a loop. Legality and allocation both use this one analysis.
+"""Which part of each stage is needed inside a loop. Legality and allocation use this one analysis, on every target.
 
-Bounds come from interval arithmetic on the subscripts as written, so the region found for an inner loop always lies
-within the one found for an outer loop.
+Bounds come from interval arithmetic on the subscripts as written. A `Cover` makes a region of them. On a CPU that is
+clipped to the stage, and the region found for an inner loop always lies within the one found for an outer loop. On a
+GPU it is a box, which has the same extents in every thread and iteration, so that loops around barriers agree and
+registers have fixed numbers. A box may therefore overhang its stage, and each point is guarded instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from einfuse._expr.build import marked
 from einfuse._expr.index import (
@@ -15,12 +18,10 @@ from einfuse._expr.index import (
     ZERO,
     Atom,
     Axis,
+    Binary,
     FloorDiv,
     Index,
-    Max,
-    Min,
     Mod,
-    Var,
     as_index,
     ceil_div,
     is_nonneg,
@@ -31,7 +32,13 @@ from einfuse._expr.index import (
 from einfuse._expr.scalar import Expr, Lookup, NonNeg, Op
 from einfuse._schedule.nest import Block, Nest, Site
 
-Interval = tuple[Index, Index]  # the first and last value
+
+class Interval(NamedTuple):
+    """The first and last value. `spread` bounds their distance by sizes alone, if anything does."""
+
+    first: Index
+    last: Index
+    spread: Index | None
 
 
 @dataclass(frozen=True)
@@ -53,13 +60,37 @@ class Span:
 
 
 Spans = tuple[Span, ...]  # one for each of a stage's `all_axes`
+Use = tuple[Index, Mapping[Axis, Span]]  # a subscript, and the spans of the stage that reads with it
+Cover = Callable[[Block, Sequence[Use], Index], Span]  # for one axis of a block, given its uses and its extent
 
 
 def whole(block: Block) -> Spans:
     return tuple(Span.exactly(ZERO, axis.extent) for axis in block.stage.all_axes)
 
 
-def regions_inside(nest: Nest, site: Site, host_spans: Spans) -> dict[str, Spans]:
+def clipped(block: Block, uses: Sequence[Use], extent: Index) -> Span:
+    """A CPU's cover: the least span that holds all that is used of the axis."""
+    return _hull([_span_of(index, spans, extent) for index, spans in uses], extent)
+
+
+def fixed_box(uses: Sequence[Use], extent: Index, sharers: Sequence[Axis]) -> Span:
+    """A GPU's cover: a span of fixed extent, which holds what is used at every value of the `sharers`."""
+    everyone, reaches = {axis: Span.exactly(ZERO, axis.extent) for axis in sharers}, []
+    for index, spans in uses:
+        own = _interval(index, spans, follows_remainders=True)
+        starts = own and _interval(own.first, everyone, follows_remainders=True)
+        if not (own and own.spread and starts and starts.spread):
+            return Span.exactly(ZERO, extent)
+        reaches.append((starts.first, starts.spread + own.spread))
+    if not reaches or any((first - reaches[0][0]).value is None for first, _ in reaches):
+        return Span.exactly(ZERO, extent)
+    start, length = min((first for first, _ in reaches), key=lambda first: first.offset), ZERO
+    for first, spread in reaches:
+        length = maximum(length, first - start + spread + 1)
+    return Span.exactly(start, length)
+
+
+def regions_inside(nest: Nest, site: Site, host_spans: Spans, cover: Cover = clipped) -> dict[str, Spans]:
     """The spans of the host, and of each block within `site`, during one iteration of that loop."""
     regions = {site.stage: host_spans}
     for block in reversed(nest.blocks):
@@ -67,10 +98,10 @@ def regions_inside(nest: Nest, site: Site, host_spans: Spans) -> dict[str, Spans
             continue
         full = whole(block)
         if block.follows is None:
-            spatial = needed(nest, block, regions)
+            spatial = needed(nest, block, regions, cover)
         else:
             spatial = [full[axis] if lead is None else host_spans[lead] for axis, lead in enumerate(block.follows)]
-        regions[block.name] = with_terms(block, spatial)
+        regions[block.name] = with_terms(block, spatial) if cover is clipped else (*spatial, *full[len(spatial) :])
     return regions
 
 
@@ -102,9 +133,9 @@ def _where_possible(claim: Index, axis: Axis, span: Span, outputs: Mapping[Axis,
         return span
     start, end = span.start, span.start + span.extent
     if slope.value > 0:
-        start = minimum(maximum(start, ceil_div(-interval[1], slope) * size), end)
+        start = minimum(maximum(start, ceil_div(-interval.last, slope) * size), end)
     else:
-        end = maximum(minimum(end, (interval[1] // -slope + 1) * size), start)
+        end = maximum(minimum(end, (interval.last // -slope + 1) * size), start)
     extent = maximum(end - start, 0)
     return Span(start, extent, span.capacity) if extent.value is None else Span.exactly(start, extent)
 
@@ -135,17 +166,16 @@ def tight_trips(nest: Nest) -> dict[tuple[str, str], Index]:
     return trips
 
 
-def needed(nest: Nest, block: Block, regions: Mapping[str, Spans]) -> list[Span]:
-    """The box around all that the blocks in `regions` read of `block`."""
-    wanted: list[list[Span]] = [[] for _ in block.stage.axes]
+def needed(nest: Nest, block: Block, regions: Mapping[str, Spans], cover: Cover = clipped) -> list[Span]:
+    """The region around all that the blocks in `regions` read of `block`."""
+    uses: list[list[Use]] = [[] for _ in block.stage.axes]
     for reader in nest.readers(block.name):
         if reader.name in regions:
             spans = dict(zip(reader.stage.all_axes, regions[reader.name], strict=True))
-            for read in reader.stage.reads:
-                if read.source.name == block.name:
-                    for found, index, extent in zip(wanted, read.indices, block.stage.shape, strict=True):
-                        found.append(_span_of(index, spans, extent))
-    return [_hull(found, extent) for found, extent in zip(wanted, block.stage.shape, strict=True)]
+            subscripts = [read.indices for read in reader.stage.reads if read.source.name == block.name]
+            for found, indices in zip(uses, zip(*subscripts, strict=True), strict=True):
+                found += [(index, spans) for index in dict.fromkeys(indices)]
+    return [cover(block, found, extent) for found, extent in zip(uses, block.stage.shape, strict=True)]
 
 
 def _span_of(index: Index, spans: Mapping[Axis, Span], extent: Index) -> Span:
@@ -157,7 +187,7 @@ def _span_of(index: Index, spans: Mapping[Axis, Span], extent: Index) -> Span:
     # What is proved of the subscript says nothing of the ends of an empty span.
     occupied = all(is_nonneg(spans[var].extent - 1) for var in index.vars if isinstance(var, Axis))
     inside = occupied and is_nonneg(index) and is_nonneg(extent - 1 - index) and _once(index)
-    return _clipped(*interval, extent, inside)
+    return _clipped(interval.first, interval.last, extent, inside)
 
 
 def _once(index: Index) -> bool:
@@ -194,32 +224,56 @@ def _hull(spans: Sequence[Span], extent: Index) -> Span:
     return hull
 
 
-def _interval(index: Index, spans: Mapping[Axis, Span]) -> Interval | None:
+def _interval(index: Index, spans: Mapping[Axis, Span], follows_remainders: bool = False) -> Interval | None:
+    """None if nothing is known but that the subscript is in range. Axes that have no span stay as they are.
+
+    If it `follows_remainders`, one that does not wrap keeps its narrow range. That may be provable for an outer loop
+    and not for an inner one, so the intervals then need not nest.
+    """
     first = last = as_index(index.offset)
+    spread: Index | None = ZERO
     for monomial, coefficient in index.terms:
-        low = high = ONE
+        low, high, width = ONE, ONE, ZERO
         for atom in monomial:
-            bounds = _atom_interval(atom, spans)
-            if bounds is None or (len(monomial) > 1 and not is_nonneg(atom.index)):
+            own = _atom_interval(atom, spans, follows_remainders)
+            if own is None or (len(monomial) > 1 and not is_nonneg(atom.index)):
                 return None
-            low, high = low * bounds[0], high * bounds[1]
+            if own.spread is None or (own.spread is not ZERO and width is not ZERO):
+                spread = None
+            else:
+                width = width * own.first + low * own.spread
+            low, high = low * own.first, high * own.last
         if coefficient < 0:
             low, high = high, low
         first, last = first + low * coefficient, last + high * coefficient
-    return first, last
+        spread = spread + width * abs(coefficient) if spread and _is_of_sizes(width) else None
+    return Interval(first, last, spread)
 
 
-def _atom_interval(atom: Atom, spans: Mapping[Axis, Span]) -> Interval | None:
-    if isinstance(atom, Axis):
-        return spans[atom].start, spans[atom].last
+def _atom_interval(atom: Atom, spans: Mapping[Axis, Span], follows_remainders: bool) -> Interval | None:
+    if isinstance(atom, Axis) and atom in spans:
+        return Interval(spans[atom].start, spans[atom].last, maximum(spans[atom].capacity, 1) - 1)
     if isinstance(atom, Lookup):
-        return ZERO, atom.extent - 1
-    if isinstance(atom, Var) or (_is_of_sizes(atom.index) and not atom.lookups):
-        return atom.index, atom.index
-    assert isinstance(atom, FloorDiv | Mod | Min | Max)
+        return _below(atom.extent)
+    if not isinstance(atom, Binary) or (atom.vars.isdisjoint(spans) and not atom.lookups):
+        return Interval(atom.index, atom.index, ZERO)
+    is_division = isinstance(atom, FloorDiv | Mod)
+    anywhere = _below(atom.b) if isinstance(atom, Mod) and _is_of_sizes(atom.b) else None
+    if isinstance(atom, Mod) and not follows_remainders:
+        return anywhere
+    a, b = _interval(atom.a, spans, follows_remainders), _interval(atom.b, spans, follows_remainders)
+    if a is None or b is None or (is_division and b.first is not b.last):
+        return anywhere
+    first, last = atom.build(a.first, b.first), atom.build(a.last, b.last)
+    if not is_division or a.spread is ZERO:
+        return Interval(first, last, a.spread and b.spread and maximum(a.spread, b.spread))
+    if a.spread is None or not _is_of_sizes(b.first):
+        return anywhere if isinstance(atom, Mod) else Interval(first, last, None)
+    wraps = (a.first + a.spread) // b.first - a.first // b.first
     if isinstance(atom, Mod):
-        return (ZERO, atom.b - 1) if _is_of_sizes(atom.b) else None
-    a, b = _interval(atom.a, spans), _interval(atom.b, spans)
-    if a is None or b is None or (isinstance(atom, FloorDiv) and b[0] is not b[1]):
-        return None
-    return atom.build(a[0], b[0]), atom.build(a[1], b[1])
+        return Interval(first, first + a.last - a.first, a.spread) if wraps is ZERO else anywhere
+    return Interval(first, last, wraps if wraps.value is not None else ceil_div(a.spread, maximum(b.first, 1)))
+
+
+def _below(extent: Index) -> Interval:
+    return Interval(ZERO, extent - 1, maximum(extent, 1) - 1)

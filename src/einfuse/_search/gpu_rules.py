@@ -11,9 +11,8 @@ from typing import Any
 
 from einfuse._backends.gpu.schedule.choose import gpu_schedules, needs_two_phases, sketch
 from einfuse._backends.gpu.schedule.draft import Choices
-from einfuse._schedule.gpu.boxes import is_shared
 from einfuse._schedule.gpu.limits import accumulator_loops, shared_bytes
-from einfuse._schedule.gpu.placement import Placed, Placement, place
+from einfuse._schedule.gpu.placement import Placed, Placement, is_shared, place
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Step, runnable
 from einfuse._search.candidates import Candidate, Space

@@ -127,7 +127,7 @@ class LocalMachine:
 
     def _hire(self) -> list[Worker]:
         while len(self._workers) < self.width:
-            self._workers.append(Worker())
+            self._workers.append(Worker("einfuse._search.trials"))
         return self._workers.copy()
 
     def _dismiss(self, worker: Worker) -> None:

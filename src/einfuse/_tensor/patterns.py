@@ -40,6 +40,7 @@ def instructions(body: Expr) -> int:
     return sum(map(cost_of, postorder([body])))
 
 
+@remembered
 def is_long_chain(body: Expr) -> bool:
     """Whether the body is mostly costly functions, each of whose instructions waits for the one before."""
     costs = list(map(cost_of, postorder([body])))

@@ -30,9 +30,8 @@ from einfuse._lower.reductions import (
     combined,
 )
 from einfuse._lower.storage import Storage, Storages, element_of
-from einfuse._schedule.gpu.boxes import is_shared
 from einfuse._schedule.gpu.limits import SHARED_ALIGNMENT, accumulator_loops, sums_in_place
-from einfuse._schedule.gpu.placement import Claims, Level, Placed, place
+from einfuse._schedule.gpu.placement import Claims, Level, Placed, is_shared, place
 from einfuse._schedule.nest import Block, Kind, Nest
 from einfuse._target.gpu import Gpu
 

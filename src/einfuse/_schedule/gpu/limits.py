@@ -4,8 +4,7 @@ from math import prod
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import Axis
-from einfuse._schedule.gpu.boxes import is_shared
-from einfuse._schedule.gpu.placement import Level, Placed, Placement, place
+from einfuse._schedule.gpu.placement import Level, Placed, Placement, is_shared, place
 from einfuse._schedule.gpu.tensor_cores import operands_of
 from einfuse._schedule.keys import sizes_in
 from einfuse._schedule.nest import Block, Kind, Nest

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, ZERO, Axis, Index, Var, as_index, ceil_div, is_nonneg, minimum, product
-from einfuse._schedule.gpu.boxes import boxes_inside, is_shared
 from einfuse._schedule.nest import Block, Fusion, Kind, Loop, Nest, Site
-from einfuse._schedule.regions import Span, Spans, whole
+from einfuse._schedule.regions import Span, Spans, Use, fixed_box, regions_inside, whole
 
 _THREAD_KINDS = (Kind.THREAD_X, Kind.THREAD_Y, Kind.THREAD_Z)
 _MOST_WALKS = 3
@@ -86,6 +85,12 @@ class Placement:
         }
 
 
+def is_shared(block: Block) -> bool:
+    """Whether the threads of a block hold one copy of the stage between them."""
+    cooperates = any(loop.kind.is_thread and not block.reduces(loop) for loop in block.visible)
+    return block.is_in_scratch and (block.scope == "shared" or cooperates)
+
+
 def place(nest: Nest, root: Block) -> Placement:
     """A block has as many threads along a dimension as the longest loop bound to it."""
     extents = dict.fromkeys(_THREAD_KINDS, 1)
@@ -130,7 +135,7 @@ class _Placer:
             if fusion is None or loop is fusion.pieces[-1]:
                 site = Site(block.name, block.body_of(loop.name))
                 attached = self.nest.attached(site)
-                boxes = boxes_inside(self.nest, site, tuple(walk.spans), list(self.threads)) if attached else {}
+                boxes = regions_inside(self.nest, site, tuple(walk.spans), self._cover) if attached else {}
                 around = outer if not attached else [*outer, boxes]
                 for guest in attached:
                     guests.append(self.stage(guest, boxes[guest.name], around, walk, virtual))
@@ -148,6 +153,9 @@ class _Placer:
             raise ScheduleError(f"the threads that share a reduction of {block.name} hold different outputs of it")
         own = tuple(axis for axis in virtual if axis in used and not is_shared(block))
         return Placed(block, box, tuple(levels), point, tuple(exists), tuple(counts), own, tuple(across))
+
+    def _cover(self, block: Block, uses: Sequence[Use], extent: Index) -> Span:
+        return fixed_box(uses, extent, list(self.threads) if is_shared(block) else [])
 
     def _counter(self, block: Block, loop: Loop, trips: Index) -> Axis | None:
         name = f"{block.name}.{loop.name}"

@@ -1,27 +1,18 @@
 """Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives several."""
 
-from dataclasses import dataclass
-
 from einfuse._backends.cpu.schedule.one_row import row_count, with_one
 from einfuse._backends.cpu.schedule.phases import LONG_ROW, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.rows import schedule_rows
 from einfuse._backends.cpu.schedule.single import schedule_root
+from einfuse._backends.interface import Variant, at_least
 from einfuse._backends.script import Script
 from einfuse._base.errors import ScheduleError
-from einfuse._expr.index import ONE, ZERO, Index, maximum, minimum, product
+from einfuse._expr.index import ONE, ZERO, Index, maximum, product
 from einfuse._schedule.steps import Step, replay
 from einfuse._target.cpu import Target
 from einfuse._tensor.contraction import product_of
 from einfuse._tensor.kernel import Kernel
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A schedule, and an index that is 1 at the sizes that it serves and 0 at others."""
-
-    steps: tuple[Step, ...]
-    chosen: Index = ONE
 
 
 def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
@@ -55,10 +46,6 @@ def _fused_steps(script: Script, kernel: Kernel) -> tuple[Step, ...] | None:
     except ScheduleError:
         return None
     return tuple(script.steps)
-
-
-def at_least(value: Index, bound: Index | int) -> Index:
-    return minimum(maximum(value - bound + 1, 0), 1)
 
 
 def _wants_phases(kernel: Kernel, threads: int) -> Index:

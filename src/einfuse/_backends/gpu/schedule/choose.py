@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Collection, Sequence
 
-from einfuse._backends.cpu.schedule.choose import Variant, at_least
 from einfuse._backends.gpu.schedule.chains import Cluster, schedule_chain
 from einfuse._backends.gpu.schedule.draft import Choices, GpuDraft
 from einfuse._backends.gpu.schedule.fetch import schedule_transpose
 from einfuse._backends.gpu.schedule.products import row_axes, schedule_product
 from einfuse._backends.gpu.schedule.rows import runs_along_rows, schedule_rows, schedule_scatter
+from einfuse._backends.interface import Variant, at_least
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, ZERO, Index, maximum, product
 from einfuse._schedule.steps import Inline, Rfactor, runnable
