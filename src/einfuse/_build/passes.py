@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import CompilerError
 from einfuse._build.settings import Settings
@@ -17,7 +18,7 @@ from einfuse._rewrite.ordering import order_products
 from einfuse._rewrite.parity import split_by_parity
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
-from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Program
 from einfuse._tensor.verify import Level, Verifier
 
@@ -37,13 +38,14 @@ def _has_dot(target: AnyTarget) -> bool:
     return target.dot is not None
 
 
-def _is_cpu(target: AnyTarget) -> bool:
-    return not isinstance(target, Gpu)
+def _uses_winograd(target: AnyTarget) -> bool:
+    return backend_for(target).uses_winograd
 
 
 def _separate_operands(program: Program, settings: Settings) -> Program:
     def stays_narrow(dtype: DType) -> bool:
-        return not _is_cpu(settings.target) if dtype.is_half else dtype.bits < 32 and _has_dot(settings.target)
+        target = settings.target
+        return backend_for(target).reads_halves if dtype.is_half else dtype.bits < 32 and _has_dot(target)
 
     return separate_operands(program, stays_narrow)
 
@@ -59,7 +61,7 @@ PASSES = (
     Pass("split by parity", NORMAL, NORMAL, lambda x, _: split_by_parity(x)),
     _INLINE,
     Pass("separate operands", INLINED, INLINED, _separate_operands),
-    Pass("Winograd", INLINED, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _is_cpu),
+    Pass("Winograd", INLINED, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _uses_winograd),
     Pass("dot products", NORMAL, NORMAL, lambda x, to: use_dot_products(x, to.target.dot or ""), _has_dot),
     _INLINE,
     Pass("align reductions", INLINED, INLINED, lambda x, _: align_reductions(x)),

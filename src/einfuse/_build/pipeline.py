@@ -13,7 +13,6 @@ from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
 from einfuse._runtime.plan import Plan, RecordUse
-from einfuse._target.gpu import Gpu
 from einfuse._target.host import usable_cores
 from einfuse._tensor.ir import Program
 
