@@ -18,14 +18,7 @@ def open_model(engine: str, path: Path, threads: int, state: Mapping[str, str] |
     import einfuse
 
     module = einfuse.compile(path, threads=threads, state=state)
-
-    def run(feeds: Feeds) -> Sequence[Array]:
-        if state:  # a token's length is new to a first generation, so what is remembered of shapes must not help
-            for workspace in getattr(module._executable, "_idle", ()):
-                workspace.prepared.clear()
-        return list(module.run(feeds).values())
-
-    return run
+    return lambda feeds: list(module.run(feeds).values())
 
 
 def _openvino(path: Path, threads: int) -> Model:

@@ -10,7 +10,7 @@ from benchmarks.report import ERROR_COLUMN, RACE_COLUMNS, Column, Report, Row, d
 from einfuse._api.sources import open_source
 from einfuse._base.errors import Error
 from einfuse._expr.scalar import Op, Read
-from einfuse._runtime.hosted import Hosted, Traced
+from einfuse._host.executable import Trace
 from einfuse._tensor.ir import Reducer, Stage
 from einfuse._tensor.patterns import points
 
@@ -40,11 +40,9 @@ def _row(job: Job, turns: int) -> Row:
     return {"name": job.path.stem, "flops": flops} | figures | ({} if flops else {"share": None})
 
 
-def traced(job: Job) -> Traced:
-    """A run of a model that has a host program."""
-    hosted = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
-    assert isinstance(hosted, Hosted)
-    return Traced(hosted, [job.feeds[feed.name] for feed in hosted.plan.feeds], [])
+def traced(job: Job) -> Trace:
+    executable = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
+    return executable.trace([job.feeds[feed.name] for feed in executable.plan.feeds])
 
 
 def contraction_flops(job: Job) -> int:

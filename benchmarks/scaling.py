@@ -1,6 +1,7 @@
 """How the compiler scales: with the size of a graph, in memory, and to more cores than this machine has."""
 
 import heapq
+import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,6 @@ from benchmarks import graphs, scratch
 from benchmarks.engines import Feeds, Job
 from benchmarks.models import traced
 from benchmarks.report import Column, Report, Row, decimal, megabytes, percent, ratio
-from einfuse._runtime.hosted import Hosted
 from einfuse._runtime.plan import Plan
 from einfuse._runtime.sizing import Sized
 
@@ -80,10 +80,11 @@ def _row(path: Path, threads: int) -> Row:
 def _planned(job: Job) -> tuple[Plan, Sized]:
     with scratch.empty_cache():
         executable = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
-        if isinstance(executable, Hosted):  # the plan with the most kernels stands for it
-            number, shapes = max(traced(job).launches, key=lambda launch: len(executable.plan.plans[launch[0]].calls))
-            return executable.plan.plans[number], executable.parts[number].sized(shapes)
-    return executable.plan, executable.sized([job.shapes[feed.name] for feed in executable.plan.feeds])
+        plans = executable.plan.plans
+        if executable.plan.is_one_launch:
+            return plans[0], executable.sized([job.shapes[feed.name] for feed in executable.plan.feeds])
+        number, sizes = max(traced(job).launches, key=lambda launch: len(plans[launch[0]].calls))
+    return plans[number], executable.sized_plan(number, sizes)  # the plan with the most kernels stands for it
 
 
 def busy_share(sized: Sized, threads: int) -> float:
@@ -91,10 +92,14 @@ def busy_share(sized: Sized, threads: int) -> float:
 
     As in the pool, a thread runs its own chunks and then takes those that others have not started.
     """
-    task_cycles = {work.call: work.cycles / work.tasks for work in sized.works}
     span = 0.0
-    for phase in sized.phases:
-        queues = [deque(task_cycles[chunk.call] * (chunk.end - chunk.first) for chunk in queue) for queue in phase]
+    for _, group in itertools.groupby(sized.works, lambda work: work.phase):
+        phase, used = list(group), sized.threads
+        queues = [
+            deque(work.cycles * len(chunk) / work.tasks for work in phase for chunk in work.chunks(thread, threads))
+            for thread in range(threads)
+        ]
+        queues = queues if used > 1 else [deque(itertools.chain(*queues))]
         free = [(0.0, not queue, thread) for thread, queue in enumerate(queues)]  # in a tie, owners go first
         heapq.heapify(free)
         while any(queues):

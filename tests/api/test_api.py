@@ -6,6 +6,7 @@ import pytest
 from support import guarded, onnx_model
 
 import einfuse
+from einfuse._base.files import cache_folder
 from einfuse._build import cache, pipeline
 
 X, W = np.arange(12, dtype=np.float32).reshape(3, 4), np.arange(8, dtype=np.float32).reshape(4, 2)
@@ -253,7 +254,7 @@ def flipped(data, place):
 @pytest.mark.parametrize("damage", [flipped, lambda data, place: data[:place]], ids=["flipped", "truncated"])
 def test_a_damaged_entry_is_replaced(builds, damage, place):
     einfuse.compile(weighted(W))
-    (entry,) = cache.folder().glob("*.module")
+    (entry,) = cache_folder().glob("*.module")
     entry.write_bytes(damage(entry.read_bytes(), place))
     for _ in range(2):
         np.testing.assert_array_equal(einfuse.compile(weighted(W))(X), X @ W)
@@ -261,7 +262,7 @@ def test_a_damaged_entry_is_replaced(builds, damage, place):
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(builds):
-    cache.folder().write_text("a file where the folder should be")
+    cache_folder().write_text("a file where the folder should be")
     for _ in range(2):
         np.testing.assert_array_equal(einfuse.compile(weighted(W))(X), X @ W)
     assert len(builds) == 2

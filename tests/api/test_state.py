@@ -76,9 +76,40 @@ def test_a_bad_binding_is_refused(state, reason):
         einfuse.compile(MODEL, state=state)
 
 
-def test_shapes_are_checked_and_saving_is_refused(step, tmp_path):
+def test_shapes_are_checked(step):
     module, last = einfuse.compile(MODEL, state=STATE), step(EMPTY)
     with pytest.raises(einfuse.Error, match="size p is 1 in axis 2 of 'k', but 0"):
         module(last["y"], last["k2"], EMPTY["v2"])
-    with pytest.raises(einfuse.Error, match="cannot be saved"):
-        module.save(tmp_path / "module.efm")
+
+
+def test_a_saved_module_keeps_its_state(step, tmp_path):
+    einfuse.compile(MODEL, state=STATE).save(tmp_path / "module.efm")
+    module, first = einfuse.load(tmp_path / "module.efm"), step(EMPTY)
+    feeds = {"x": first["y"], "k": first["k2"], "v": first["v2"]}
+    second = module.run(feeds)
+    assert np.shares_memory(second["v2"], first["v2"])
+    assert_close(second, onnx_runtime(MODEL)({name: feed.copy() for name, feed in feeds.items()}))
+
+
+def test_a_state_that_was_reshaped_is_read_as_it_now_is():
+    model = onnx_model("(float[b,t] x, float[b,p] k) => (float[b,?] k2) { k2 = Concat<axis=1>(k, x) }")
+    module, x = einfuse.compile(model, state={"k": "k2"}), np.arange(6, dtype=np.float32)
+    first = module(x[None], x[None, :0])
+    first.shape = 2, 3
+    np.testing.assert_array_equal(module(-x[:2, None], first), [[0, 1, 2, 0], [3, 4, 5, -1]])
+
+
+def test_state_beside_branches_sizes_from_data_and_reads_of_the_past():
+    model = onnx_model(
+        """(float[2,t] x, float[2,p] k, bool cached) => (float[2,?] k2, float[2,1] old, int64[2,?] places)
+        <int64[1] one = {1}> {
+            k2 = If(cached) <then_branch = a () => (float[2,?] c) { n = Neg(x) c = Concat<axis=1>(k, n) },
+                             else_branch = b () => (float[2,?] d) { d = Abs(x) }>
+            old = ReduceSum(k, one) places = NonZero(k2) }"""
+    )
+    module, judge, past = einfuse.compile(model, state={"k": "k2"}), onnx_runtime(model), np.empty((2, 0), np.float32)
+    for token in range(5):
+        feeds = {"x": np.float32([[token], [1]]), "k": past, "cached": np.array(token > 0)}
+        assert_close(outputs := module.run(feeds), judge(feeds | {"k": past.copy()}))
+        assert np.shares_memory(outputs["k2"], past) == (token > 1)
+        past = outputs["k2"]

@@ -12,11 +12,10 @@ import pytest
 from support.phased_program import TEXT, problem
 
 import einfuse
-from einfuse._base.limits import ALIGNMENT
-from einfuse._expr.index import ZERO
-from einfuse._runtime.arena import pack
-from einfuse._runtime.plan import Temporary
-from einfuse._runtime.sharing import Work, share
+from einfuse._runtime.native.arena import pack, settle
+from einfuse._runtime.native.records import Call, Launch, Plan, Share, Temporary
+from einfuse._runtime.native.sharing import divide_tasks
+from einfuse._runtime.sizing import Work
 
 
 @pytest.fixture(scope="module")
@@ -97,29 +96,50 @@ def test_the_caller_keeps_its_subnormals(module):
     assert np.float32(2.0**-126) / np.float32(4) > 0
 
 
+def arranged(lives, lengths):
+    """Native functions that only compute also run as Python."""
+    temporaries = [Temporary(first=first, last=last) for first, last in lives]
+    plan = Plan(temporary_count=len(lives), temporaries=temporaries, phase_count=12)
+    return plan, Launch(lengths=lengths, offsets=[0] * len(lives), order=[0] * len(lives), tops=[0] * 12)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_buffers_that_live_together_never_overlap(seed):
     rng = random.Random(seed)
     lives = [sorted(rng.choices(range(12), k=2)) for _ in range(40)]
-    sizes = [rng.choice([0, 1, 63, 64, 65, 4096, rng.randrange(10_000)]) for _ in lives]
-    offsets, total = pack([Temporary(ZERO, *life) for life in lives], sizes)
-    assert all(offset % ALIGNMENT == 0 and offset + size <= total for offset, size in zip(offsets, sizes, strict=True))
-    for a, b in itertools.combinations(range(len(lives)), 2):
-        if max(lives[a][0], lives[b][0]) <= min(lives[a][1], lives[b][1]):
-            assert max(offsets[a], offsets[b]) >= min(offsets[a] + sizes[a], offsets[b] + sizes[b])
+    plan, launch = arranged(lives, [])
+    for place in (pack, settle, settle):
+        launch.lengths = sizes = [64 * rng.choice([0, 1, 2, 64, rng.randrange(200)]) for _ in lives]
+        total, offsets = place(plan, launch), launch.offsets
+        assert all(offset + size <= total for offset, size in zip(offsets, sizes, strict=True))
+        for a, b in itertools.combinations(range(len(lives)), 2):
+            if max(lives[a][0], lives[b][0]) <= min(lives[a][1], lives[b][1]):
+                assert max(offsets[a], offsets[b]) >= min(offsets[a] + sizes[a], offsets[b] + sizes[b])
+        assert settle(plan, launch) <= total
 
 
 def test_a_chain_needs_two_buffers():
-    assert pack([Temporary(ZERO, step, step + 1) for step in range(10)], [640] * 10)[1] == 1280
+    assert pack(*arranged([(step, step + 1) for step in range(10)], [640] * 10)) == 1280
+
+
+def divided(calls, threads):
+    shares = [Share(call=Call(phase=phase), tasks=tasks, cycles=cycles) for phase, tasks, cycles in sorted(calls)]
+    divide_tasks(Launch(share_count=len(shares), shares=shares), threads)
+    return [Work(number, x.call.phase, x.tasks, x.cycles, x) for number, x in enumerate(shares)]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 64])
 @pytest.mark.parametrize("seed", range(5))
-def test_every_task_runs_once_and_in_its_phase(seed, threads):
+def test_every_task_runs_once(seed, threads):
     rng = random.Random(seed)
-    works = [Work(call, rng.randrange(6), rng.choice([1, 2, 7, 67, 999]), 10 ** rng.randrange(9)) for call in range(20)]
-    phases = share(works, threads)
-    for phase, queues in zip(sorted({work.phase for work in works}), phases, strict=True):
-        assert len(queues) == len(phases[0]) <= threads
-        ran = [(chunk.call, task) for queue in queues for chunk in queue for task in range(chunk.first, chunk.end)]
-        assert sorted(ran) == [(work.call, task) for work in works if work.phase == phase for task in range(work.tasks)]
+    calls = [(rng.randrange(6), rng.choice([1, 2, 7, 67, 999]), 10 ** rng.randrange(9)) for _ in range(20)]
+    for work in divided(calls, threads):
+        ran = [task for thread in range(threads) for chunk in work.chunks(thread, threads) for task in chunk]
+        assert ran == list(range(work.tasks))
+
+
+@pytest.mark.parametrize(("calls", "tasks", "threads"), [(4, 1, 4), (2, 3, 2), (3, 2, 6), (4, 5, 4)])
+def test_what_does_not_go_round_is_dealt_in_turn(calls, tasks, threads):
+    works = divided([(0, tasks, 10**6)] * calls, threads)
+    loads = [sum(len(chunk) for work in works for chunk in work.chunks(thread, threads)) for thread in range(threads)]
+    assert loads == [calls * tasks // threads] * threads

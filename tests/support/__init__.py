@@ -16,8 +16,8 @@ from einfuse._build import pipeline
 from einfuse._build.kernels import compile_variant
 from einfuse._build.link import link_program
 from einfuse._build.settings import Settings
+from einfuse._host.executable import Executable
 from einfuse._rewrite.views import compose_views
-from einfuse._runtime.executable import Executable
 from einfuse._target.host import lacking
 from einfuse._target.resolve import resolve_target
 

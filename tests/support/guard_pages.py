@@ -31,7 +31,7 @@ def owned(size, at_end):
 def run_fenced(module, feeds, at_end, shortfall=0):
     """Launches the kernels one by one, as the driver does, but on memory of the test's own."""
     executable = module._compiled()
-    plan, inputs = executable.plan, [guarded(feeds[feed.name], at_end) for feed in executable.plan.feeds]
+    (plan,), inputs = executable.plan.plans, [guarded(feeds[feed.name], at_end) for feed in executable.plan.feeds]
     sized, weights = executable.sized([array.shape for array in inputs]), executable.weights
     shapes = [(*shape[:-1], shape[-1] - shortfall) if shortfall else shape for shape in sized.result_shapes]
     outputs = {x.name: fenced(shape, x.dtype.numpy, at_end) for x, shape in zip(plan.results, shapes, strict=True)}
@@ -42,7 +42,11 @@ def run_fenced(module, feeds, at_end, shortfall=0):
     table += [block.ctypes.data for block, _ in temporaries] + [sized.sizes[size] for size in plan.sizes]
     for work in sorted(sized.works, key=lambda work: work.phase):
         scratch, slack = owned(plan.calls[work.call].scratch_bytes.evaluate(sized.sizes.get), at_end)
-        function, slots = executable.loaded.entries[work.call]
+        call = plan.calls[work.call]
+        function, slots = (
+            executable.library[plan.codes[call.code].symbol],
+            (ctypes.c_int64 * len(call.slots))(*call.slots),
+        )
         assert not KERNEL(function)((ctypes.c_int64 * len(table))(*table), slots, 0, work.tasks, scratch.ctypes.data)
         assert (slack == 255).all()
     assert all((slack == 255).all() for _, slack in temporaries)

@@ -15,8 +15,8 @@ import pytest
 
 from einfuse._api.compile import compile_module
 from einfuse._build.settings import Settings
-from einfuse._runtime.export.folder import export
-from einfuse._runtime.samples import pick_sizes
+from einfuse._host.export.folder import export
+from einfuse._host.samples import pick_sizes
 from einfuse._runtime.sizing import bind_sizes
 from einfuse._target import cpu
 from einfuse._target.host import lacking

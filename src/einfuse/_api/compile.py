@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from einfuse._api.load import module_of, module_type
 from einfuse._api.module import Module
 from einfuse._api.sources import Scheduled, Shapes, Source, Values, open_source
-from einfuse._api.stateful import StatefulModule
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._base.limits import MOST_THREADS
@@ -23,10 +23,11 @@ from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
 from einfuse._expr.memo import compiling
-from einfuse._runtime.hosted import Runnable, runnable
+from einfuse._host.executable import Executable, runnable
+from einfuse._host.ir import HostProgram
 from einfuse._runtime.plan import Port
 from einfuse._runtime.sizing import bind_sizes
-from einfuse._target.gpu import AnyTarget, Dialect, Gpu
+from einfuse._target.gpu import Gpu
 from einfuse._target.host import usable_cores
 from einfuse._target.resolve import resolve_target
 from einfuse._tensor.ir import Program
@@ -60,23 +61,14 @@ def compile(
     """
     settings = settings_for(target, threads, records=records)
     if not isinstance(source, Scheduled):
-        module = compile_module(source, shapes, settings, state)
+        module = compile_module(source, shapes, with_state(settings, state))
         if records is not None and module._executable and (module.records.stale or not module.records.hits):
             warnings.warn(describe_use(module.records, records), stacklevel=2)
         return module
     if shapes or state or records is not None:
         raise InputError("a Schedule takes its shapes when it is made, and uses no records or state")
     with compiling():
-        executable = runnable(*source._build(settings))
-    return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
-
-
-def module_type(target: AnyTarget) -> type[Module]:
-    if not isinstance(target, Gpu) or target.dialect is not Dialect.CUDA:
-        return Module
-    from einfuse._api.cuda_module import CudaModule
-
-    return CudaModule
+        return module_of(*source._build(settings))
 
 
 def settings_for(
@@ -89,59 +81,39 @@ def settings_for(
     return Settings(resolved, count, progress, Tuning() if records is None else Tuning.read(records, resolved, count))
 
 
-def compile_module(
-    source: object,
-    shapes: Mapping[str, Sequence[int]] | None,
-    settings: Settings,
-    state: Mapping[str, str] | None = None,
-) -> Module:
-    opened, pinned, pairs = (
-        open_source(source, settings.target),
-        checked_shapes(shapes),
-        _checked_state(state, settings),
-    )
+def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
+    opened, pinned = open_source(source, settings.target), checked_shapes(shapes)
     if isinstance(source, str | os.PathLike) and opened.folder != Path():  # text is already in memory
         source = Path(source).absolute()
 
     @functools.lru_cache(_MOST_OVERRIDES)
     def overriding(fed: tuple[str, ...]) -> Module:
         again = replace(open_source(source, settings.target, fed), digest=opened.digest)
-        return _module(_watched(again, source), pinned, settings, pairs)
+        return _module(_watched(again, source), pinned, settings)
 
-    module = _module(_watched(opened, source), pinned, settings, pairs)
+    module = _module(_watched(opened, source), pinned, settings)
     if module._overridable:
         module._overriding = overriding
+    if module._executable is None:
+        module._recipe = functools.partial(compile_module, source, pinned, replace(settings, progress=None))
     return module
 
 
-def _module(source: Source, shapes: Shapes, settings: Settings, state: Mapping[str, str]) -> Module:
-    if state:
-        return _stateful_module(source, shapes, settings, state)
+def _module(source: Source, shapes: Shapes, settings: Settings) -> Module:
     try:
-        executable = _executable(source, shapes, {}, settings)
+        return module_of(*_built(source, shapes, {}, settings))
     except NeedsValues as need:
         return _specialising_module(source, settings, need)
-    return module_type(settings.target)(executable.plan.feeds, lambda _: executable, executable)
 
 
-def _checked_state(state: Mapping[str, str] | None, settings: Settings) -> dict[str, str]:
+def with_state(settings: Settings, state: Mapping[str, str] | None) -> Settings:
     if not state:
-        return {}
+        return settings
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
         raise InputError(f"state must map names of inputs to names of outputs, not {state!r}")
     if isinstance(settings.target, Gpu):
         raise UnsupportedError("state grows in place only on a CPU")
-    return dict(state)
-
-
-def _stateful_module(source: Source, shapes: Shapes, settings: Settings, state: Mapping[str, str]) -> Module:
-    def load(shapes: Shapes, values: Values) -> Program:
-        from einfuse._rewrite.state import grow_in_place
-
-        return grow_in_place(source.load(shapes, values), state)
-
-    growing = replace(source, load=load, digest=source.digest and f"{source.digest} {state}")
-    return StatefulModule(_executable(growing, shapes, {}, settings), state)
+    return replace(settings, state=dict(state))
 
 
 def _watched(opened: Source, source: object) -> Source:
@@ -169,12 +141,12 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
     return pinned
 
 
-def _executable(source: Source, shapes: Shapes, values: Values, settings: Settings) -> Runnable:
+def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[HostProgram, Array]:
     key = {"shapes": sorted(shapes.items()), "fed": source.fed, "target": settings.target, "threads": settings.threads}
     entry = (
         None
         if source.digest is None or values
-        else cache.entry_for(source=source.digest, tuning=settings.tuning, **key)
+        else cache.entry_for(source=source.digest, tuning=settings.tuning, state=settings.state, **key)
     )
     with compiling():
         built = cache.load(entry, source.folder) if entry else None
@@ -187,7 +159,7 @@ def _executable(source: Source, shapes: Shapes, values: Values, settings: Settin
             built = replace(plan, overridable=_overridable(source, plan.feeds)), weights
             if entry:
                 cache.store(entry, *built, source.folder, files)
-    return runnable(*built)
+    return built
 
 
 def _overridable(source: Source, feeds: Sequence[Port]) -> tuple[str, ...]:
@@ -201,16 +173,17 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
     deciding = set(need.names)
 
     @functools.lru_cache(_MOST_SPECIALISATIONS)
-    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes | None, ...]) -> Runnable:
+    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes | None, ...]) -> Executable:
         bind_sizes(feeds, feed_shapes)
         values = {
             feed.name: np.frombuffer(content, feed.dtype.numpy).reshape(shape)
             for feed, shape, content in zip(feeds, feed_shapes, contents, strict=True)
             if content is not None
         }
-        return _executable(source, dict(zip((feed.name for feed in feeds), feed_shapes, strict=True)), values, settings)
+        pinned = dict(zip((feed.name for feed in feeds), feed_shapes, strict=True))
+        return runnable(*_built(source, pinned, values, settings))
 
-    def choose(arrays: list[Array]) -> Runnable:
+    def choose(arrays: list[Array]) -> Executable:
         # Inside a function or a branch, the need for one value may show only once another is known.
         while True:
             known = frozenset(deciding)
@@ -222,6 +195,6 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
                     raise
                 deciding.update(further.names)
 
-    module = module_type(settings.target)(feeds, choose, None)
+    module = module_type(settings.target)(feeds, choose)
     module._overridable = _overridable(source, feeds)
     return module

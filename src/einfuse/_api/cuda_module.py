@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from einfuse._api.module import Module, converted, with_sign
+from einfuse._api.module import Module
 from einfuse._base.errors import InputError
+from einfuse._runtime.feeds import converted, with_sign
 from einfuse._runtime.gpu.arrays import borrow, is_on_device
-from einfuse._runtime.gpu.cuda import CudaExecutable
 from einfuse._runtime.gpu.cuda_objects import DEFAULT_STREAM, current_stream
 from einfuse._runtime.plan import Port
 
@@ -38,7 +38,7 @@ class CudaModule(Module):
             raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None
         if array.dtype != feed.dtype.numpy:
             raise InputError(f"input {feed.name!r} must be {feed}, but its type is {array.dtype}")
-        return array if isinstance(self._executable, CudaExecutable) else np.asarray(array)
+        return array if self._executable and self._executable.plan.is_one_launch else np.asarray(array)
 
 
 @contextlib.contextmanager

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
-from einfuse._runtime.hosted import Hosted, Runnable
+from einfuse._host.executable import Executable, runnable
+from einfuse._host.ir import ReadSize
+from einfuse._host.saved.file import parts_of, write_module
+from einfuse._runtime.feeds import converted
 from einfuse._runtime.plan import Call, Code, Port, RecordUse
-from einfuse._runtime.saved.file import write_module
+from einfuse._target.gpu import Gpu
 from einfuse._tensor.patterns import estimate
-
-_PLAIN_KINDS = {"b": "b", "i": "iu", "u": "iu", "f": "biuf"}  # the Python numbers that each kind of feed takes
 
 
 class Kernel:
@@ -47,17 +47,54 @@ class Kernel:
 class Module:
     """Made by `einfuse.compile` or `einfuse.load`. Any number of threads may run it at once."""
 
-    def __init__(self, feeds: Sequence[Port], choose: Callable[[list[Array]], Runnable], executable: Runnable | None):
-        """`choose` gives the code for these feeds. Unless their values matter, that is always `executable`."""
-        self._feeds, self._choose, self._executable = tuple(feeds), choose, executable
-        self._types = [feed.dtype.numpy for feed in feeds]
-        self._overridable = executable.plan.overridable if executable else ()
+    _recipe: Callable[[], Module]  # compiles it again
+
+    def __init__(self, feeds: Sequence[Port], code: Executable | Callable[[list[Array]], Executable]) -> None:
+        """`code` is a function of the feeds if their values decide it."""
+        self._feeds, self._names = tuple(feeds), [feed.name for feed in feeds]
+        self._executable: Executable | None = None
+        self._direct: Executable | None = None  # the executable, if it converts its feeds itself
+        self._overridable: tuple[str, ...] = ()
         self._overriding: Callable[[tuple[str, ...]], Module] | None = None
+        if isinstance(code, Executable):
+            self._adopt(code)
+        else:
+            self._choose = code
+
+    def _adopt(self, executable: Executable) -> None:
+        self._executable, self._choose, self._overridable = (
+            executable,
+            lambda _: executable,
+            executable.plan.overridable,
+        )
+        self._direct = None if isinstance(executable.plan.target, Gpu) else executable
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Feeds that the program does not read are ignored."""
+        executable, values = self._bound(feeds)
+        return dict(zip(executable.result_names, executable.run(values), strict=True))
+
+    def __call__(self, *values: Any) -> Any:
+        """The outputs for inputs in the model's order: an array if there is one, else a tuple."""
+        if len(values) != len(self._feeds):
+            raise InputError(
+                f"the module takes {len(self._feeds)} inputs ({', '.join(self._names)}), but got {len(values)}"
+            )
+        executable, arrays = self._chosen(list(values))
+        results = executable.run(arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _run(
+        self, feeds: Mapping[str, Any], into: Mapping[str, Array] | None = None, cancel: ctypes.c_int64 | None = None
+    ) -> dict[str, Array]:
+        """Outputs are written to the arrays in `into`. If `cancel` is ever not 0, the run raises `Cancelled`."""
+        executable, values = self._bound(feeds)
+        targets = list(map(into.get, executable.result_names)) if into else []
+        return dict(zip(executable.result_names, executable.run_into(values, targets, cancel), strict=True))
+
+    def _bound(self, feeds: Mapping[str, Any]) -> tuple[Executable, list[Any]]:
         try:
-            values = [feeds[feed.name] for feed in self._feeds]
+            values = [feeds[name] for name in self._names]
         except (KeyError, TypeError, IndexError):
             if not isinstance(feeds, Mapping):
                 raise InputError(
@@ -66,19 +103,8 @@ class Module:
             missing = ", ".join(f"{feed.name!r} ({feed})" for feed in self._feeds if feed.name not in feeds)
             raise InputError(f"missing input {missing}; the feeds are {list(feeds)}") from None
         if self._overridable and (other := self._serving(feeds)) is not self:
-            return Module.run(other, feeds)
-        arrays = self._arrays(values)
-        executable = self._choose(arrays)
-        return dict(zip(executable.result_names, self._results(executable, arrays), strict=True))
-
-    def __call__(self, *values: Any) -> Any:
-        """The outputs for inputs in the model's order: an array if there is one, else a tuple."""
-        if len(values) != len(self._feeds):
-            names = ", ".join(feed.name for feed in self._feeds)
-            raise InputError(f"the module takes {len(self._feeds)} inputs ({names}), but got {len(values)}")
-        arrays = self._arrays(values)
-        results = self._results(self._choose(arrays), arrays)
-        return results[0] if len(results) == 1 else tuple(results)
+            return other._bound(feeds)
+        return self._chosen(values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the code and the weights to one file, for `einfuse.load`. No reader ever sees a part of it."""
@@ -102,7 +128,7 @@ class Module:
         if executable.plan.sizes:
             sizes = ", ".join(map(str, executable.plan.sizes))
             raise InputError(f"the workspace depends on the sizes {sizes}; pin them with shapes= to learn it")
-        if isinstance(executable, Hosted) and any(plan.sizes for plan in executable.plan.plans):
+        if any(isinstance(step, ReadSize) for step in executable.plan.steps):
             raise InputError("the workspace depends on sizes that come from the data")
         return executable.sized([tuple(n.hi for n in feed.shape) for feed in self._feeds]).arena_bytes
 
@@ -121,51 +147,39 @@ class Module:
             )
         return self._overriding(fed)
 
-    def _compiled(self) -> Runnable:
+    def _compiled(self) -> Executable:
         if self._executable is None:
             raise InputError("the values of this model's inputs decide its shapes, so it is compiled at each new value")
         return self._executable
 
-    def _results(self, executable: Runnable, arrays: list[Array]) -> list[Array]:
-        return executable.run(arrays)
+    def _arrays(self, values: Sequence[Any]) -> list[Any]:
+        return list(map(converted, values, self._feeds))
 
-    def _arrays(self, values: Sequence[Any]) -> list[Array]:
-        return [
-            value
-            if type(value) is np.ndarray
-            and value.dtype == dtype
-            and (flags := value.flags).c_contiguous
-            and flags.aligned
-            else converted(value, feed)
-            for value, dtype, feed in zip(values, self._types, self._feeds, strict=True)
-        ]
+    def _chosen(self, values: list[Any]) -> tuple[Executable, list[Any]]:
+        """The code for these feeds, and the feeds as it takes them."""
+        if self._direct:
+            return self._direct, values
+        arrays = self._arrays(values)
+        return self._choose(arrays), arrays
 
+    def __copy__(self) -> Self:
+        """It shares the code and the weights. Its series of seeded random numbers start afresh."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        if self._executable:
+            twin._adopt(runnable(self._executable.plan, self._executable.weights))
+        return twin
 
-def with_sign(value: Any) -> Any:
-    """PyTorch may only note that a tensor is negated, and DLPack does not carry the note."""
-    return value.resolve_neg() if hasattr(value, "resolve_neg") else value
+    def __deepcopy__(self, _: object) -> Self:
+        return self.__copy__()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a CPU the pickle holds a saved module, so later releases read it."""
+        from einfuse._api.load import load, module_of
 
-def _check_range(array: Array, feed: Port) -> None:
-    """NumPy checks the Python integers in a list, but wraps its arrays and its own scalars."""
-    for extreme in (int(array.min()), int(array.max())) if array.size and feed.dtype.is_integer else ():
-        if not feed.dtype.lowest <= extreme <= feed.dtype.highest:
-            raise OverflowError(f"{extreme} is out of bounds for {feed.dtype}")
-
-
-def converted(value: Any, feed: Port) -> Array:
-    """A contiguous array, which shares the value's memory where it can. Only plain Python numbers change type."""
-    try:
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            array = np.from_dlpack(with_sign(value))
-        else:
-            array = np.asarray(value)
-            is_plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
-            if is_plain and (not array.size or array.dtype.kind in _PLAIN_KINDS[feed.dtype.kind]):
-                _check_range(array, feed)
-                array = np.asarray(value, feed.dtype.numpy)
-    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None
-    if array.dtype.newbyteorder("=") != feed.dtype.numpy:
-        raise InputError(f"input {feed.name!r} must be {feed}, but its type is {array.dtype}")
-    return np.require(array, feed.dtype.numpy, ["C", "A", "E"])
+        if self._executable is None:
+            return self._recipe, ()
+        program, weights = self._executable.plan, self._executable.weights
+        if isinstance(program.target, Gpu):
+            return module_of, (program, weights)
+        return load, (b"".join(parts_of(program, weights)),)

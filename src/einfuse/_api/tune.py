@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from einfuse._api.compile import checked_shapes, settings_for
-from einfuse._api.module import converted
 from einfuse._api.sources import open_source
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._build.tuning import records_path
 from einfuse._expr.memo import compiling
+from einfuse._runtime.feeds import converted
 from einfuse._runtime.plan import Port
 from einfuse._schedule.records import append_records, read_records
 from einfuse._search.machine import LocalMachine, Machines, mismatch

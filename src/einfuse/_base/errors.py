@@ -24,6 +24,10 @@ class ScheduleError(Error):
     """A schedule step is illegal where it was applied."""
 
 
+class Cancelled(Error):
+    """The caller asked for the run to end."""
+
+
 class CompilerError(Error):
     """einfuse broke one of its own invariants."""
 

@@ -1,4 +1,4 @@
-"""Writes a file so that no reader ever sees a part of it."""
+"""Where the cache is, and how to write a file so that no reader ever sees a part of it."""
 
 import os
 import secrets
@@ -7,7 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
+
 DRAFT_SUFFIX = ".einfuse-draft"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("EINFUSE_CACHE") or platformdirs.user_cache_path("einfuse"))
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""Turns LLVM IR into object code. Both kernels and the thread pool are built with it."""
+"""Turns LLVM IR into object code. Kernels, drivers and the runtime are all built with it."""
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import llvmlite.binding as llvm
 
@@ -10,10 +10,10 @@ from einfuse._base.errors import CompilerError
 
 
 @functools.cache
-def _machine(triple: str, cpu: str) -> llvm.TargetMachine:
+def _machine(triple: str, cpu: str, level: int = 2) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=level, reloc="pic", codemodel="small")
 
 
 def _prepared(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -46,20 +46,22 @@ def _totals_kept_in_registers(triple: str) -> Iterator[None]:
         llvm.set_option("", "-x86-machine-combiner=1")
 
 
-def joined(sources: Sequence[str], public: Container[str]) -> str:
-    """One module for all the sources, in which only the functions `public` can be seen from outside."""
+def joined(sources: Sequence[str], public: Mapping[str, str]) -> str:
+    """One module for all the sources. Only the functions in `public` can be seen from outside, under new names."""
     context = llvm.create_context()
     whole, *others = (llvm.parse_assembly(source, context) for source in sources)
     for other in others:
         whole.link_in(other)
-    for function in whole.functions:
-        if not function.is_declaration and function.name not in public:
-            function.linkage = "internal"
+    for value in (*whole.functions, *whole.global_variables):
+        if value.name in public:
+            value.name = public[value.name]
+        elif not value.is_declaration:
+            value.linkage = "internal"
     return str(whole)
 
 
-def object_code(source: str, triple: str, cpu: str) -> bytes:
-    machine = _machine(triple, cpu)
+def object_code(source: str, triple: str, cpu: str, is_optimised: bool = True) -> bytes:
+    machine = _machine(triple, cpu, 2 if is_optimised else 0)
     with _totals_kept_in_registers(triple):
         return bytes(machine.emit_object(_prepared(source, machine)))
 

@@ -18,14 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import platformdirs
 import xxhash
 
 from einfuse._base.dtypes import Array
-from einfuse._base.files import DRAFT_SUFFIX, replacing
+from einfuse._base.files import DRAFT_SUFFIX, cache_folder, replacing
+from einfuse._host.ir import HostProgram
 from einfuse._runtime.memory import allocate
-from einfuse._runtime.plan import Plan
-from einfuse._runtime.steps import HostPlan
 
 FORMAT_VERSION = 1
 LARGEST_CACHE = 8 << 30
@@ -35,11 +33,8 @@ _ENTRIES, _DRAFTS = "[0-9a-f]" * 32 + ".module", f"*{DRAFT_SUFFIX}"
 _KERNEL_FOLDER = "kernels"
 KERNELS = f"{_KERNEL_FOLDER}/{'[0-9a-f]' * 32}.kernel"
 _KERNELS_SHARE = 32  # kernels may take one part in so many
+_RUNTIMES = "[0-9a-f]" * 32 + ".runtime"  # what `_runtime/driver.py` keeps here
 _ABANDONED_SECONDS = 3600  # a draft this old was left by a process that was killed
-
-
-def folder() -> Path:
-    return Path(os.environ.get("EINFUSE_CACHE") or platformdirs.user_cache_path("einfuse"))
 
 
 def file_digest(path: Path) -> str:
@@ -56,12 +51,12 @@ def _compiler_digest() -> str:
 def entry_for(**parts: object) -> Path:
     """Where the module that depends on these named parts is kept."""
     parts |= {"einfuse": _compiler_digest(), "llvmlite": llvmlite.__version__, "python": sys.version_info[:2]}
-    return folder() / f"{xxhash.xxh3_128_hexdigest(repr(sorted(parts.items())).encode())}.module"
+    return cache_folder() / f"{xxhash.xxh3_128_hexdigest(repr(sorted(parts.items())).encode())}.module"
 
 
 def kernel_entry(**parts: object) -> Path:
     """Where the one kernel that depends on these named parts is kept."""
-    return folder() / _KERNEL_FOLDER / entry_for(**parts).with_suffix(".kernel").name
+    return cache_folder() / _KERNEL_FOLDER / entry_for(**parts).with_suffix(".kernel").name
 
 
 def load_kernel(entry: Path) -> Any:
@@ -88,7 +83,7 @@ def store_kernel(entry: Path, compiled: object) -> None:
             _evict(KERNELS, LARGEST_CACHE // _KERNELS_SHARE)
 
 
-def load(entry: Path, beside: Path) -> tuple[Plan | HostPlan, Array] | None:
+def load(entry: Path, beside: Path) -> tuple[HostProgram, Array] | None:
     try:
         with entry.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
@@ -119,7 +114,7 @@ def digests(beside: Path, files: Iterable[str]) -> dict[str, str] | None:
         return None
 
 
-def store(entry: Path, plan: Plan | HostPlan, weights: Array, beside: Path, files: dict[str, str] | None) -> None:
+def store(entry: Path, plan: HostProgram, weights: Array, beside: Path, files: dict[str, str] | None) -> None:
     """`files` has the `digests`, taken before they were read, of what the module depends on beyond its key."""
     if files is None or digests(beside, files) != files:
         return
@@ -149,14 +144,14 @@ def entries(pattern: str = _ENTRIES) -> dict[Path, os.stat_result]:
 def clear() -> list[int]:
     """Remove the cache's own files, and return their sizes. The folder may hold others."""
     found = _files(_ENTRIES) | _files(KERNELS) | _drafts()
-    for path in found:
+    for path in found | _files(_RUNTIMES):
         path.unlink(missing_ok=True)
     return [status.st_size for status in found.values()]
 
 
 def _files(pattern: str) -> dict[Path, os.stat_result]:
     found = {}
-    for path in folder().glob(pattern):
+    for path in cache_folder().glob(pattern):
         with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
             found[path] = path.stat()
     return found

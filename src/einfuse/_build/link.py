@@ -11,6 +11,7 @@ from einfuse._expr.index import Index, Size
 from einfuse._fuse.extract import Instance
 from einfuse._runtime.plan import Call, Plan, Port, Temporary, sizes_of
 from einfuse._target.gpu import AnyTarget
+from einfuse._tensor.control import guarded_sizes, sizes_in
 from einfuse._tensor.ir import Constant, Program, Reserve, Scatter, Tensor
 from einfuse._tensor.kernel import Kernel
 
@@ -45,10 +46,11 @@ def link_program(
     target: AnyTarget,
     threads: int,
 ) -> tuple[Plan, Array]:
-    ports: list[Tensor] = [*program.inputs, *(output.tensor for output in program.outputs)]
+    """A scatter into a reserve is written in place, and so is no result."""
+    grown = {x for x in program.tensors if isinstance(x, Scatter) and isinstance(x.base, Reserve)}
+    outputs = [output for output in program.outputs if output.tensor not in grown]
+    ports: list[Tensor] = [*program.inputs, *(output.tensor for output in outputs)]
     memories = {tensor: _Memory(_PORT, slot) for slot, tensor in enumerate(ports)}
-    grown = [x for x in program.tensors if isinstance(x, Scatter) and isinstance(x.base, Reserve)]
-    assert all(x in memories for x in grown), "a state's output has no memory of its own to be copied to"
     memories |= {x: memories[x.base] for x in grown}
     weights, pending = Weights(), list[_Pending]()
     for instance in instances:
@@ -63,19 +65,26 @@ def link_program(
         memory.slot = slot
     feeds = tuple(Port(tensor.name, tensor.dtype, tensor.shape) for tensor in program.inputs)
     starts = (0, len(ports), len(ports) + len(weights.offsets))
-    size_slots = {size: starts[_TEMPORARY] + len(held) + place for place, size in enumerate(sizes_of(feeds))}
+    results = tuple(Port(output.name, output.tensor.dtype, output.shape) for output in outputs)
+    temporaries = tuple(Temporary(m.bytes, min(m.uses), max(m.uses)) for m in held if m.bytes is not None)
+    used = [*(n for port in (*feeds, *results) for n in port.shape), *(x.bytes for x in temporaries)]
+    used += [n for x in pending for n in (x.variant.chosen, x.launch.tasks, x.launch.scratch_bytes, *x.launch.costs)]
+    others = sizes_in(used).union(guarded_sizes(program), *(entry.launch.sizes for entry in pending))
+    sizes = tuple(dict.fromkeys([*sizes_of(feeds), *sorted(others, key=lambda size: size.name)]))
+    size_slots = {size: starts[_TEMPORARY] + len(held) + place for place, size in enumerate(sizes)}
     codes = {entry.launch.code.symbol: entry.launch.code for entry in pending}
     numbers = {symbol: number for number, symbol in enumerate(codes)}
     plan = Plan(
         target,
         threads,
         feeds,
-        tuple(Port(output.name, output.tensor.dtype, output.shape) for output in program.outputs),
+        results,
         program.guards,
         tuple(weights.offsets),
-        tuple(Temporary(m.bytes, min(m.uses), max(m.uses)) for m in held if m.bytes is not None),
+        temporaries,
         tuple(codes.values()),
         tuple(_call(entry, numbers[entry.launch.code.symbol], starts, size_slots) for entry in pending),
+        sizes,
     )
     return plan, weights.assemble()
 

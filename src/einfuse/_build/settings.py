@@ -1,6 +1,6 @@
 """What a build is for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from einfuse._build.tuning import Tuning
@@ -15,6 +15,7 @@ class Settings:
     threads: int
     progress: Progress | None = None
     tuning: Tuning = field(default_factory=Tuning)
+    state: Mapping[str, str] = field(default_factory=dict)  # for some inputs, the output that appends to each
 
     def report(self, activity: str, done: int = 0, total: int = 1) -> None:
         if self.progress is not None:

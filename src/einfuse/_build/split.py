@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from einfuse._base.dtypes import Array, DType
+from einfuse._base.dtypes import Array
 from einfuse._base.limits import ALIGNMENT
 from einfuse._build import pipeline
 from einfuse._build.settings import Settings
@@ -18,58 +18,64 @@ from einfuse._build.workers import shared_workers
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Size
 from einfuse._expr.scalar import Read
+from einfuse._host.ir import Block, Check, Draw, DropAxes, HostProgram, If, Launch, MakeRoom, ReadSize, Repeat, Step
+from einfuse._host.lower import with_driver
+from einfuse._rewrite.state import grow_in_place
 from einfuse._runtime.memory import allocate
 from einfuse._runtime.plan import Plan, Port
-from einfuse._runtime.steps import Block, Check, Draw, HostPlan, If, Launch, ReadSize, Repeat, Step
+from einfuse._target.gpu import Gpu
 from einfuse._tensor.control import (
     Control,
     Key,
     Loop,
     Outcome,
     Rebuilder,
+    Room,
     comes_from_host,
-    free_sizes,
     sizes_in,
     sizes_used,
 )
-from einfuse._tensor.ir import Input, Output, Program, Stage, Tensor, ancestors
+from einfuse._tensor.ir import Input, Output, Program, Reserve, Scatter, Stage, Tensor, ancestors
 
 
 def build(
     program: Program,
     settings: Settings,
     build_plain: Callable[[Program, Settings], tuple[Plan, Array]] | None = None,
-) -> tuple[Plan | HostPlan, Array]:
-    """The plan and its weights. A program that needs no host keeps its single native call."""
+) -> tuple[HostProgram, Array]:
+    """The host program, with its driver, and the weights."""
     build_plain = build_plain or pipeline.build
-    if _is_plain(program):
-        return build_plain(program, settings)
-    main, pieces = _split(program)
+    main, pieces = _split(program, settings)
     with shared_workers():
-        plans, blocks = zip(*(build_plain(piece, settings) for piece in pieces), strict=True)
-    starts = list(itertools.accumulate((-(-block.size // ALIGNMENT) * ALIGNMENT for block in blocks), initial=0))
-    weights = allocate(starts.pop())
-    for start, block in zip(starts, blocks, strict=True):
+        built = [build_plain(piece, settings) for piece in pieces]
+    starts = list(itertools.accumulate((-(-x.size // ALIGNMENT) * ALIGNMENT for _, x in built), initial=0))
+    size, plans = starts.pop(), tuple(plan for plan, _ in built)
+    weights = built[0][1] if len(built) == 1 else allocate(size)
+    for start in reversed(starts if len(built) > 1 else []):
+        block = built.pop()[1]
         np.copyto(weights[start : start + block.size], block)
     measured = {measure.size for measure in program.measures}
-    guards = tuple(guard for guard in program.guards if measured.isdisjoint(guard.nonneg.vars))
-    feeds, results = tuple(Port(x.name, x.dtype, x.shape) for x in program.inputs), _ports(program.outputs)
-    return HostPlan(settings.target, settings.threads, feeds, results, guards, plans, tuple(starts), main), weights
+    guards = tuple(guard for guard in program.guards if measured.isdisjoint(sizes_in([guard.nonneg, *guard.shown])))
+    ports = tuple(Port(x.name, x.dtype, x.shape) for x in program.inputs), _ports(program.outputs)
+    state = tuple(settings.state.items())
+    whole = HostProgram(settings.target, settings.threads, *ports, guards, plans, tuple(starts), main, state)
+    return with_driver(whole), weights
 
 
-def plain_programs(program: Program) -> list[Program]:
+def plain_programs(program: Program, settings: Settings) -> list[Program]:
     """The programs that the other passes are given."""
-    return [program] if _is_plain(program) else _split(program)[1]
+    return _split(program, settings)[1]
 
 
-def _is_plain(program: Program) -> bool:
-    return not program.measures and not any(isinstance(tensor, Key | Control) for tensor in program.tensors)
-
-
-def _split(program: Program) -> tuple[Block, list[Program]]:
+def _split(program: Program, settings: Settings) -> tuple[Block, list[Program]]:
     """The host's steps, and the programs that they launch."""
-    splitter = _Splitter(len(program.inputs))
-    return splitter.block(program, range(len(program.inputs))), splitter.pieces
+    if not isinstance(settings.target, Gpu):
+        program = grow_in_place(program, settings.state)
+    feeds, splitter = tuple(range(len(program.inputs))), _Splitter(len(program.inputs))
+    if program.measures or any(isinstance(tensor, Key | Room | Control) for tensor in program.tensors):
+        return splitter.block(program, feeds), splitter.pieces
+    results = splitter.fresh(len(program.outputs))
+    return Block((Launch(0, feeds, results),), results), [program]
 
 
 def _ports(outputs: Sequence[Output]) -> tuple[Port, ...]:
@@ -123,6 +129,7 @@ def _rounds(program: Program, levels: Mapping[Tensor | Size, int]) -> list[_Roun
     for measure in program.measures:
         if measure.axis is None:
             rounds[levels[measure.tensor]].kept[measure.tensor] = None
+    rounds[-1].kept |= dict.fromkeys(x.tensor for x in program.outputs if not comes_from_host(x.tensor))
     fed: set[Tensor] = set()
     for tensor in program.tensors:
         if comes_from_host(tensor) or not fed.isdisjoint(tensor.operands):
@@ -136,8 +143,7 @@ def _rounds(program: Program, levels: Mapping[Tensor | Size, int]) -> list[_Roun
         return comes_from_host(tensor) or tensor in makers
 
     for this in rounds:
-        roots = [output.tensor for output in program.outputs] if this is rounds[-1] else list(this.kept)
-        for tensor in ancestors(roots, is_given):
+        for tensor in ancestors(list(this.kept), is_given):
             if is_given(tensor):
                 this.given.append(tensor)
                 if tensor in makers:
@@ -154,51 +160,54 @@ class _Splitter:
         self.pieces: list[Program] = []
         self._registers = itertools.count(feeds)
 
-    def _fresh(self, count: int) -> tuple[int, ...]:
+    def fresh(self, count: int) -> tuple[int, ...]:
         return tuple(itertools.islice(self._registers, count))
 
     def block(self, program: Program, arguments: Sequence[int]) -> Block:
+        """An output that is already in a register stays there."""
         levels = _levels(program)
         places: dict[Tensor, int] = dict(zip(program.inputs, arguments, strict=True))
-        steps: list[Step] = []
-        for key in program.tensors:
-            if isinstance(key, Key):
-                places[key] = next(self._registers)
-                steps.append(Draw(places[key], key.seed))
-        rounds, results = _rounds(program, levels), tuple[int, ...]()
-        for level, this in enumerate(rounds):
+        places |= {x: next(self._registers) for x in program.tensors if isinstance(x, Key | Room)}
+        steps: list[Step] = [Draw(places[x], x.seed) for x in program.tensors if isinstance(x, Key)]
+        for level, this in enumerate(_rounds(program, levels)):
             steps += [ReadSize(m.size, places[m.tensor], m.axis) for m in program.measures if levels[m.size] == level]
-            outputs = program.outputs if this is rounds[-1] else tuple(Output(x.name, x.shape, x) for x in this.kept)
-            if outputs:
-                results = self._fresh(len(outputs))
-                steps.append(self._launch(Program((), outputs, tuple(this.guards)), this.given, places, results))
-                places |= zip(this.kept, results, strict=False)
+            steps += [
+                MakeRoom(places[x], places[x.operands[0]], x.axis, x.kept, x.length, x.capacity)
+                for x in program.tensors
+                if isinstance(x, Room) and levels[x] == level
+            ]
+            if this.kept:
+                steps.append(self._launch(this, places))
             elif this.guards:
                 steps.append(Check(tuple(this.guards)))
             for control in this.controls:
-                written = self._fresh(len(control.bodies[0].outputs))
+                written = self.fresh(len(control.bodies[0].outputs))
                 steps.append(self._control(control, [places[operand] for operand in control.operands], written))
                 places |= {
                     x: written[x.place] for x in program.tensors if isinstance(x, Outcome) and x.control is control
                 }
-        return Block(tuple(steps), results)
+        results = [places[output.tensor] for output in program.outputs]
+        for place, output in enumerate(program.outputs):
+            if output.rank is not None:
+                steps.append(DropAxes(register := next(self._registers), results[place], output.rank))
+                results[place] = register
+        return Block(tuple(steps), tuple(results))
 
-    def _launch(
-        self, part: Program, given: Sequence[Tensor], places: Mapping[Tensor, int], results: tuple[int, ...]
-    ) -> Launch:
-        feeds = {tensor: Input(tensor.name, tensor.shape, tensor.dtype) for tensor in given}
-        part = Rebuilder(feeds).program(part)
-        bound = {extent.atom for tensor in given for extent in tensor.shape}
-        used = free_sizes(part) | sizes_in(extent for output in part.outputs for extent in output.shape)
-        sizes = sorted(used - bound, key=lambda size: size.name)
-        inputs = (*feeds.values(), *(Input("", [0, size.index], DType.BOOL) for size in sizes))
-        self.pieces.append(Program(inputs, part.outputs, part.guards))
-        return Launch(len(self.pieces) - 1, tuple(places[tensor] for tensor in given), tuple(sizes), results)
+    def _launch(self, this: _Round, places: dict[Tensor, int]) -> Launch:
+        rooms = {x: x.base for x in this.kept if isinstance(x, Scatter) and isinstance(x.base, Room)}
+        feeds = {x: (Reserve if x in rooms.values() else Input)(x.name, x.shape, x.dtype) for x in this.given}
+        outputs = tuple(Output(x.name, x.shape, x) for x in this.kept)
+        held = (x.base if isinstance(x, Scatter) else x for x in this.given)
+        facts = [Guard(x.capacity.index - x.length, "a state has no room to grow") for x in held if isinstance(x, Room)]
+        self.pieces.append(Rebuilder(feeds).program(Program(tuple(feeds.values()), outputs, (*this.guards, *facts))))
+        places |= {x: places[rooms[x]] if x in rooms else next(self._registers) for x in this.kept}
+        operands, results = tuple(places[x] for x in this.given), tuple(places[x] for x in this.kept if x not in rooms)
+        return Launch(len(self.pieces) - 1, operands, results)
 
     def _control(self, control: Control, operands: Sequence[int], results: tuple[int, ...]) -> Step:
         if isinstance(control, Loop):
             (body,), count = control.bodies, control.states
-            counter, states = next(self._registers), self._fresh(count)
+            counter, states = next(self._registers), self.fresh(count)
             block = self.block(body, [counter, *states, *operands[count:]])
             initial, slices = tuple(operands[:count]), _ports(body.outputs[count:])
             return Repeat(control.count, control.is_conditional, counter, initial, states, slices, block, results)

@@ -90,7 +90,9 @@ def _programs(subject: Subject, form: Form) -> list[Program]:
             values |= {name: feeds[name] for name in need.names}
         else:
             return (
-                [program] if form is Form.IMPORTED else [rewrite(x, subject.settings) for x in plain_programs(program)]
+                [program]
+                if form is Form.IMPORTED
+                else [rewrite(x, subject.settings) for x in plain_programs(program, subject.settings)]
             )
 
 

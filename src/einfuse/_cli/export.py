@@ -4,7 +4,7 @@ from pathlib import Path
 
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, plain_lines, print_table
-from einfuse._runtime.export.folder import export
+from einfuse._host.export.folder import export
 from einfuse._runtime.sizing import bind_sizes
 
 

@@ -22,6 +22,13 @@ def parse_shapes(options: Sequence[str]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def parse_state(options: Sequence[str]) -> dict[str, str]:
+    for option in options:
+        if "=" not in option:
+            raise InputError(f"--state takes the form INPUT=OUTPUT, not {option!r}")
+    return {before: after for before, _, after in (option.partition("=") for option in options)}
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:

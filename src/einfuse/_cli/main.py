@@ -17,7 +17,7 @@ from einfuse._cli.outputs import check_outputs
 from einfuse._cli.page.document import page_of
 from einfuse._cli.subject import Report, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
-from einfuse._runtime.export.folder import check_name, file_names
+from einfuse._host.export.folder import check_name, file_names
 from einfuse._runtime.plan import RecordUse
 
 app = typer.Typer(
@@ -30,7 +30,8 @@ app = typer.Typer(
 app.add_typer(cache.app, name="cache")
 
 Model = Annotated[
-    str, typer.Argument(help="An .onnx file, einstein_v2 text or a file of it, or hf:OWNER/REPO/path/in/repo.onnx.")
+    str,
+    typer.Argument(help="An .onnx or .efm file, einstein_v2 text or a file of it, or hf:OWNER/REPO/path/in/repo.onnx."),
 ]
 Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="The inputs by name; else seeded random ones.")]
 Shapes = Annotated[list[str] | None, typer.Option(metavar="NAME=1x3x224x224", help="Pin an input's shape; may repeat.")]
@@ -131,6 +132,9 @@ def export_command(
     model: Model,
     output: Annotated[Path, typer.Option(metavar="DIR", help="Write the files here.")],
     name: Annotated[str, typer.Option(help="What the files and the C functions are called.")] = "model",
+    state: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT=OUTPUT", help="Let this output grow in place; may repeat.")
+    ] = None,
     inputs: Inputs = None,
     shape: Shapes = None,
     target: Target = "cpu",
@@ -141,7 +145,7 @@ def export_command(
     """Write a model as a C library that needs no Python: code, a header, the weights and an example."""
     check_name(name)
     subject = prepare(
-        model, inputs, shape or [], target, threads, records, [output / file for file in file_names(name)]
+        model, inputs, shape or [], target, threads, records, [output / file for file in file_names(name)], state or []
     )
     if subject.module._executable is None:
         raise UnsupportedError("the values of this model's inputs decide its shapes, so it has no one code to export")

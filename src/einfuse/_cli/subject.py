@@ -9,20 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from einfuse._api.compile import compile_module, settings_for
+from einfuse._api.compile import compile_module, settings_for, with_state
+from einfuse._api.load import load
 from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._build.settings import Settings
 from einfuse._cli import hub
-from einfuse._cli.feeds import parse_shapes, read_arrays
+from einfuse._cli.feeds import parse_shapes, parse_state, read_arrays
 from einfuse._cli.outputs import check_outputs
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
 from einfuse._expr.index import ZERO, Index
-from einfuse._runtime.executable import Executable
-from einfuse._runtime.hosted import Runnable, Traced
+from einfuse._host.executable import Executable
+from einfuse._host.samples import pick_sizes, random_feeds
+from einfuse._host.saved.file import is_saved
 from einfuse._runtime.plan import Call, Plan
-from einfuse._runtime.samples import pick_sizes, random_feeds
 from einfuse._runtime.sizing import Sized, bind_sizes
 from einfuse._target.gpu import Gpu
 
@@ -38,7 +39,7 @@ class Subject:
     shapes: dict[str, tuple[int, ...]]
     settings: Settings
     module: Module
-    executable: Runnable
+    executable: Executable
     arrays: list[Array]
     is_random: bool
     compile_seconds: float
@@ -47,11 +48,11 @@ class Subject:
     def _launches(self) -> list[tuple[int, Plan, Sized, int]]:
         """Each plan at each of its shapes in a run: the number of its first call, its sizes, and how often it runs."""
         whole = self.executable
-        if isinstance(whole, Executable):
-            return [(0, whole.plan, whole.sized([array.shape for array in self.arrays]), 1)]
+        if whole.plan.is_one_launch:  # which need not run, and for another processor cannot
+            return [(0, whole.plan.plans[0], whole.sized([array.shape for array in self.arrays]), 1)]
         return [
-            (whole.plan.first_calls[part], whole.plan.plans[part], whole.parts[part].sized(shapes), count)
-            for (part, shapes), count in Traced(whole, self.arrays, []).launches.items()
+            (whole.plan.first_calls[part], whole.plan.plans[part], whole.sized_plan(part, sizes), count)
+            for (part, sizes), count in whole.trace(self.arrays).launches.items()
         ]
 
     @cached_property
@@ -82,7 +83,7 @@ class Subject:
     def report(self) -> Report:
         feeds = zip(self.executable.plan.feeds, self.arrays, strict=True)
         sizes = bind_sizes(self.executable.plan.feeds, [array.shape for array in self.arrays])
-        arenas = {first: sized.arena_bytes for first, _, sized, _ in self._launches}
+        arenas = [sized.arena_bytes for _, _, sized, _ in self._launches]
         return {
             "threads": None if self.is_on_gpu else self.settings.threads,
             "compile_seconds": self.compile_seconds,
@@ -91,7 +92,7 @@ class Subject:
             "sizes": {size.name: value for size, value in sizes.items()},
             "kernel_count": len(self.launched),
             "records": self.executable.plan.records._asdict(),
-            "workspace_bytes": sum(arenas.values()),
+            "workspace_bytes": max(arenas, default=0),
         }
 
 
@@ -103,14 +104,21 @@ def prepare(
     threads: int | None,
     records: Path | None = None,
     outputs: Sequence[Path | None] = (),
+    state: Sequence[str] = (),
 ) -> Subject:
     shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
-    settings = settings_for(target, threads, records=records)
+    settings = with_state(settings_for(target, threads, records=records), parse_state(state))
     source = hub.download(model) if model.startswith(hub.PREFIX) else model
     check_outputs(source, [inputs, records], outputs)
     with compile_progress() as progress:
         start = time.perf_counter()
-        module = compile_module(source, shapes, replace(settings, progress=progress))
+        if is_saved(source):
+            if shapes or records or state or target != "cpu" or threads:
+                raise InputError(f"{source} is already compiled, so it takes no options of compiling")
+            module = load(source)
+            settings = Settings(module._compiled().plan.target, module._compiled().plan.threads)
+        else:
+            module = compile_module(source, shapes, replace(settings, progress=progress))
         module = module._serving(feeds) if feeds else module
         seconds = time.perf_counter() - start
         if feeds is None:

@@ -39,7 +39,7 @@ def _closed(
         return g.depends_on_data(tensor) or any(map(sizes_used, ancestors([tensor])))
 
     used = ancestors([*(measure.tensor for measure in draft.measures), *results], is_outer)
-    captured = {x: Input(x.name, x.shape, x.dtype) for x in used if is_outer(x) and varies(x)}
+    captured = {x: Input(x.name, g.resolve(x.shape), x.dtype) for x in used if is_outer(x) and varies(x)}
     body = Rebuilder(captured).program(replace(draft, inputs=(*parameters, *captured.values())))
     return g.equalities.apply(body), list(captured)
 
@@ -95,7 +95,7 @@ def loop(g: Builder, trips: Index, initial: Sequence[Tensor], step: Step, is_con
     """`step(trip number, states)` gives the next states, and then slices. Returns the last states and the stacks.
 
     If `is_conditional`, the first state is a bool that ends the loop when it is false. A state may change its extents,
-    but a loop whose states keep them, and whose body measures nothing, runs without returning to Python.
+    and one that is only appended to grows in place.
     """
     if trips.value in range(1, _MOST_UNROLLED + 1) and not is_conditional:
         return _unrolled(g, trips.hi, initial, step)

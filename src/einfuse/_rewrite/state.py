@@ -1,77 +1,122 @@
-"""Lets an output that only appends to an input grow in that input's memory.
+"""Lets a result that only appends to an input grow in that input's memory: a module's state, or a loop's.
 
-present = concat(past, new)   ->   reserve[len(past) + i] = new[i], and both are views of the reserve
+present = concat(past, new)   ->   room[len(past) + i] = new[i], and present is a view of the room
 
-The two ports stay, with a leading axis of 0, so that they still bind and report the sizes.
+Such a result has gaps between its rows, and comes back as the next past. So the past is read through a room too.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from einfuse._base.errors import InputError, UnsupportedError
-from einfuse._expr.guard import Guard
 from einfuse._expr.index import ONE, ZERO, Index, Size, is_nonneg
 from einfuse._expr.mapper import Mapper
-from einfuse._expr.scalar import Read
-from einfuse._tensor.control import Control, Key, Rebuilder
+from einfuse._expr.scalar import Expr, NonNeg, Read, Source, When
+from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, Room
 from einfuse._tensor.elements import Elements
-from einfuse._tensor.ir import (
-    Input,
-    Program,
-    Reserve,
-    Scatter,
-    Stage,
-    Tensor,
-    compute,
-    indices_of,
-    make_axes,
-    tensor_of,
-)
+from einfuse._tensor.ir import Program, Scatter, Stage, Tensor, compute, indices_of, make_axes, tensor_of
+
+_Pair = tuple[int, int]  # the places of an input and of an output
+
+
+class _Growth(NamedTuple):
+    """The first `kept` along `axis` are those of `past`."""
+
+    past: Tensor
+    axis: int
+    kept: Index
 
 
 def grow_in_place(program: Program, state: Mapping[str, str]) -> Program:
-    """`state` has the output for each input. Their reserves follow the other inputs, in that order."""
-    if program.measures or any(isinstance(tensor, Control | Key) for tensor in program.tensors):
-        raise UnsupportedError(
-            "a model with control flow, random numbers or sizes from data cannot keep state in place"
-        )
-    inputs, outputs = {x.name: x for x in program.inputs}, {x.name: x for x in program.outputs}
-    growers: dict[Tensor, tuple[Input, Reserve, int]] = {}
-    guards, scatters = list(program.guards), dict[Tensor, Scatter]()
+    """`state` has the output for some inputs. The states of loops need no naming."""
+    inputs, outputs = [x.name for x in program.inputs], [x.name for x in program.outputs]
     for before, after in state.items():
         if before not in inputs or after not in outputs:
-            raise InputError(
-                f"cannot bind {before!r} to {after!r}: the inputs are {list(inputs)} and the outputs {list(outputs)}"
-            )
-        past, present = inputs[before], _original(outputs[after].tensor)
-        if present in growers or (axis := _growing_axis(past, present)) is None:
+            raise InputError(f"cannot bind {before!r} to {after!r}: the inputs are {inputs} and the outputs {outputs}")
+        if _growing_axis(program, (inputs.index(before), outputs.index(after))) is None:
             raise UnsupportedError(f"{after!r} cannot grow in place: it is not {before!r} with something appended")
-        capacity = Size(f"capacity of {before}").index
-        guards.append(Guard(capacity - present.shape[axis], "the state has no room to grow", ()))
-        growers[present] = past, Reserve(before, _with(past.shape, axis, capacity), past.dtype), axis
+    pairs = [(inputs.index(before), outputs.index(after)) for before, after in state.items()]
+    return _grown(program, pairs, (Size(f"#capacity{number}") for number in itertools.count(1)))
+
+
+def appending_pairs(program: Program) -> dict[str, str]:
+    """All that `grow_in_place` could take as `state`."""
+    pairs = itertools.product(range(len(program.inputs)), range(len(program.outputs)))
+    return {
+        program.inputs[x].name: program.outputs[y].name for x, y in pairs if _growing_axis(program, (x, y)) is not None
+    }
+
+
+def _growing_axis(program: Program, pair: _Pair) -> int | None:
+    """Along which the output appends to the input, on some path."""
+    past, present = program.inputs[pair[0]], _original(program.outputs[pair[1]].tensor)
+    if not isinstance(present, Outcome):
+        return growth.axis if (growth := _growth(past, present)) else None
+    axes = (_growing_axis(present.control.bodies[side], inner) for side, inner in _inner_pairs(past, present))
+    return next((axis for axis in axes if axis is not None), None)
+
+
+def _inner_pairs(past: Tensor, present: Outcome) -> Iterator[tuple[int, _Pair]]:
+    """Each body that turns the one into the other, with their places there."""
+    control, place = present.control, present.place
+    operands = list(map(_original, control.operands))
+    if isinstance(control, Loop) and place < control.states and operands[place] is past:
+        yield 0, (1 + place, place)
+    if isinstance(control, Branch):
+        count = len(control.bodies[0].inputs)
+        for side, given in enumerate((operands[:count], operands[count:])):
+            yield from ((side, (number, place)) for number, operand in enumerate(given) if operand is past)
+
+
+def _grown(program: Program, pairs: Sequence[_Pair], capacities: Iterator[Size]) -> Program:
+    growths: dict[Tensor, _Growth] = {}
+    inner: dict[tuple[Tensor, int], list[_Pair]] = {}
+    views: dict[Source, Tensor] = {}
+    presents = {place: _original(program.outputs[place].tensor) for _, place in pairs}
+    for before, after in pairs:
+        past, present = program.inputs[before], presents[after]
+        if (axis := _growing_axis(program, (before, after))) is not None:
+            views[past] = Room(past, axis, past.shape[axis], past.shape[axis], next(capacities))
+        if isinstance(present, Outcome):
+            for side, pair in _inner_pairs(past, present):
+                inner.setdefault((present.control, side), []).append(pair)
+        elif growth := _growth(past, present):
+            growths[present] = growth
+    if not growths and not any(isinstance(tensor, Control) for tensor in program.tensors):
+        return program
+    scatters: dict[Tensor, Tensor] = {}
 
     class Rule(Rebuilder):
+        def read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
+            return views[source][indices] if source in views else super().read(source, indices)
+
         def finished(self, old: Tensor, copy: Tensor) -> Tensor:
-            if old not in growers:
+            if isinstance(copy, Control):
+                states = [(1 + place, place) for place in range(copy.states)] if isinstance(copy, Loop) else []
+                bodies = enumerate(copy.bodies)
+                copy.bodies = tuple(_grown(x, states or inner.get((old, k), []), capacities) for k, x in bodies)
+                assert isinstance(old, Control)
+                copy.operands = tuple(self.new[_original(x)] for x in old.operands)
+            if old not in growths:
                 return copy
             assert isinstance(copy, Stage)
-            past, reserve, axis = growers[old]
-            axes = make_axes(_with(copy.shape, axis, copy.shape[axis] - past.shape[axis]))
-            position = _with(indices_of(axes), axis, past.shape[axis] + axes[axis].index)
+            past, axis, kept = growths[old]
+            axes = make_axes(_with(copy.shape, axis, copy.shape[axis] - kept))
+            position = _with(indices_of(axes), axis, kept + axes[axis].index)
             value = Mapper(dict(zip(copy.axes, position, strict=True))).expr(copy.body)
-            scatters[old] = Scatter(copy.name, reserve, axes, position, value)
+            room = Room(past, axis, kept, copy.shape[axis], next(capacities))
+            scatters[old] = Scatter(copy.name, room, axes, position, value)
             return compute(copy.name, copy.shape, scatters[old].__getitem__)
 
-    views: dict[Tensor, Tensor] = {x: compute(x.name, x.shape, y.__getitem__) for x, y, _ in growers.values()}
-    grown = Rule(views).program(program)
-    results = [
-        replace(new, shape=(ZERO, *old.shape), tensor=scatters[_original(old.tensor)])
-        if old.name in state.values()
-        else new
-        for old, new in zip(program.outputs, grown.outputs, strict=True)
-    ]
-    feeds = [Input(x.name, (0, *x.shape), x.dtype) if x in views else x for x in program.inputs]
-    return Program((*feeds, *(reserve for _, reserve, _ in growers.values())), tuple(results), tuple(guards))
+    rule = Rule({})
+    grown = rule.program(program)
+    outputs = list(grown.outputs)
+    for place, present in presents.items():
+        if present in scatters or isinstance(present, Outcome):
+            outputs[place] = replace(outputs[place], tensor=scatters.get(present) or rule.new[present])
+    return replace(grown, outputs=tuple(outputs))
 
 
 def _with(items: tuple[Index, ...], axis: int, item: Index) -> tuple[Index, ...]:
@@ -87,13 +132,20 @@ def _original(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _growing_axis(past: Input, present: Tensor) -> int | None:
+def _growth(past: Tensor, present: Tensor) -> _Growth | None:
     if not isinstance(present, Stage) or present.reducer or (present.rank, present.dtype) != (past.rank, past.dtype):
         return None
     grown = [axis for axis in range(past.rank) if past.shape[axis] is not present.shape[axis]]
     if len(grown) != 1 or not is_nonneg(present.shape[grown[0]] - past.shape[grown[0]]):
         return None
-    position = tuple(ZERO if axis.extent is ONE else axis.index for axis in make_axes(past.shape, "old"))
-    return (
-        grown[0] if Elements(lambda stage: stage.reducer is not None).at(present, position) is past[position] else None
-    )
+    (axis,), body = grown, present.body
+    candidates = [past.shape[axis]]
+    if isinstance(body, When) and isinstance(condition := body.args[0], NonNeg):  # it may keep only a part
+        candidates.append(condition.index + present.axes[axis].index + 1)
+    for kept in candidates:
+        if kept.vars.isdisjoint(present.axes) and not kept.lookups and is_nonneg(past.shape[axis] - kept):
+            old = make_axes(_with(past.shape, axis, kept), "old")
+            position = tuple(ZERO if x.extent is ONE else x.index for x in old)
+            if Elements(lambda stage: stage.reducer is not None).at(present, position) is past[position]:
+                return _Growth(past, axis, kept) if is_nonneg(kept) else None
+    return None

@@ -1,17 +1,19 @@
-"""What the compiler hands to the runtime: object code, and a host program over symbolic sizes as plain data.
+"""What the compiler hands to the runtime: object code, and the calls of one launch over symbolic sizes.
 
 Kernels find their arguments in one table, which holds the addresses of the feeds, the results, the constants and the
 temporaries in that order, and then the values of `Plan.sizes`.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from einfuse._base.dtypes import DType
+from einfuse._base.errors import InputError
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Index, Size
 from einfuse._target.gpu import AnyTarget
+
+Timings = list[tuple[int, int, int]]  # the call, start and end of each chunk, in nanoseconds
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ _NO_RECORDS = RecordUse(0, 0)
 
 @dataclass(frozen=True)
 class Plan:
-    """`constants` are offsets into the weights. `overridable` names inputs that were compiled with their defaults."""
+    """`constants` are offsets into the weights."""
 
     target: AnyTarget
     threads: int
@@ -102,12 +104,12 @@ class Plan:
     temporaries: tuple[Temporary, ...]
     codes: tuple[Code, ...]
     calls: tuple[Call, ...]
+    sizes: tuple[Size, ...]
     records: RecordUse = _NO_RECORDS
-    overridable: tuple[str, ...] = ()
 
-    @cached_property
-    def sizes(self) -> tuple[Size, ...]:
-        return sizes_of(self.feeds)
+
+def bad_index(call: Call) -> InputError:
+    return InputError(f"an index that comes from the data is out of range, in the kernel for {', '.join(call.origins)}")
 
 
 def sizes_of(feeds: tuple[Port, ...]) -> tuple[Size, ...]:

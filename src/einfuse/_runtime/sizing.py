@@ -1,104 +1,65 @@
-"""Evaluates a plan at the shapes of one call: checks them, lays out the arena and shares out the tasks."""
+"""Sizes as Python sees them, for errors, reports and GPUs. The driver is what evaluates a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from einfuse._base.errors import InputError
-from einfuse._base.limits import ALIGNMENT
-from einfuse._expr.guard import Guard
-from einfuse._expr.index import LARGEST_SIZE, Atom, Binary, Index, Size, Var
-from einfuse._runtime import arena
+from einfuse._expr.index import Size, Var
+from einfuse._runtime.driver import row, view
+from einfuse._runtime.native import records, sharing
 from einfuse._runtime.plan import Plan, Port
-from einfuse._runtime.sharing import Chunk, Work, share
 
 Shape = tuple[int, ...]
 
 
+class Work(NamedTuple):
+    """One call at known sizes."""
+
+    call: int
+    phase: int
+    tasks: int
+    cycles: int
+    share: records.Share
+
+    def chunks(self, thread: int, threads: int) -> Iterator[range]:
+        """The tasks that a thread runs, unless an idle one takes them first."""
+        first, end = (sharing.first_task(self.share, x, threads) for x in (thread, thread + 1))
+        for chunk in range(sharing.MOST_CHUNKS):
+            if first < end:
+                yield range(first, first := sharing.chunk_end(self.share, first, end, chunk))
+
+
 @dataclass(frozen=True)
 class Sized:
-    """A plan with numbers for its sizes."""
+    """A plan with numbers for its sizes. `works` are in the order of their phases."""
 
     sizes: dict[Var, int]
     result_shapes: list[Shape]
     offsets: list[int]
-    arena_bytes: int
-    scratch_bytes: int
-    works: list[Work]
-    phases: list[list[list[Chunk]]]
     temporary_bytes: list[int]
+    arena_bytes: int
+    threads: int
+    works: list[Work]
 
-
-class _Values(dict[Index | Atom, int]):
-    """Evaluates each index and atom once. Every new shape pays for this, and kernels share most of theirs."""
-
-    def __missing__(self, key: Index | Atom) -> int:
-        if isinstance(key, Index):
-            value = key.offset
-            for monomial, term in key.terms:
-                for atom in monomial:
-                    term *= self[atom]
-                value += term
-        else:
-            assert isinstance(key, Binary)
-            value = key.compute(self[key.a], self[key.b])
-        self[key] = value
-        return value
-
-
-def size_plan(plan: Plan, shapes: Sequence[Shape], threads: int, recent: Sized | None = None) -> Sized:
-    """What still holds of the `recent` sizing is kept, since a growing cache gives every token a new shape."""
-    sizes = checked_sizes(plan.feeds, plan.guards, shapes)
-    values = _Values(sizes.items())
-    temporary_bytes = [max(values[temporary.bytes], 0) for temporary in plan.temporaries]
-    if recent and recent.temporary_bytes == temporary_bytes:
-        offsets, arena_bytes = recent.offsets, recent.arena_bytes
-    else:
-        offsets, arena_bytes = arena.pack(plan.temporaries, temporary_bytes)
-    if arena_bytes > LARGEST_SIZE:
-        raise InputError(f"these sizes need {arena_bytes:,} bytes of workspace, which no machine has")
-    counts, scratch = [], 0
-    for number, call in enumerate(plan.calls):
-        if (tasks := values[call.tasks]) > 0:
-            counts.append((number, call.phase, tasks, values[call.cycles]))
-            scratch = max(scratch, values[call.scratch_bytes])
-    if recent and _are_alike(counts, recent.works):
-        works, phases = recent.works, recent.phases
-    else:
-        phases = share(works := list(map(Work._make, counts)), threads)
-    results = [tuple(map(values.__getitem__, result.shape)) for result in plan.results]
-    # The extra line keeps threads' scratch areas out of each other's way.
-    return Sized(sizes, results, offsets, arena_bytes, scratch + 2 * ALIGNMENT, works, phases, temporary_bytes)
-
-
-def _are_alike(counts: Sequence[tuple[int, int, int, int]], works: Sequence[Work]) -> bool:
-    """The same tasks, at costs within a quarter."""
-    return len(counts) == len(works) and all(
-        new == old or (new[:3] == old[:3] and 4 * abs(new[3] - old.cycles) <= old.cycles)
-        for new, old in zip(counts, works, strict=True)
-    )
-
-
-def checked_sizes(feeds: Sequence[Port], guards: Sequence[Guard], shapes: Sequence[Shape]) -> dict[Var, int]:
-    sizes = bind_sizes(feeds, shapes)
-    for guard in guards:
-        if guard.nonneg.evaluate(sizes.__getitem__) < 0:
-            given = ", ".join(
-                f"{feed.name} is {list(shape)}"
-                for feed, shape in zip(feeds, shapes, strict=True)
-                if feed.name and any(extent.vars & guard.nonneg.vars for extent in feed.shape)
-            )
-            raise InputError(guard.complaint(sizes.__getitem__) + (given and f" ({given})"))
-    return sizes
+    @staticmethod
+    def read(plan: Plan, address: int) -> "Sized":
+        """From the driver's `records.Launch`."""
+        launch, count, works = view(records.Launch, address), len(plan.temporaries), []
+        sizes: dict[Var, int] = dict(zip(plan.sizes, row(launch.values, len(plan.sizes)), strict=True))
+        for share in (view(records.Share, launch.shares, place) for place in range(launch.share_count)):
+            call = view(records.Call, share.call)
+            works.append(Work(call.number, call.phase, share.tasks, share.cycles, type(share).from_buffer_copy(share)))
+        shapes = [tuple(max(extent.evaluate(sizes.__getitem__), 0) for extent in port.shape) for port in plan.results]
+        offsets, lengths = list(row(launch.offsets, count)), list(row(launch.lengths, count))
+        return Sized(sizes, shapes, offsets, lengths, launch.arena_bytes, launch.threads, works)
 
 
 def bind_sizes(feeds: Sequence[Port], shapes: Sequence[Shape]) -> dict[Var, int]:
     """The value of each size, from the feeds' shapes, which must agree with their declarations and each other."""
     sizes: dict[Var, int] = {}
     binders: dict[Var, str] = {}
-    last = None
     for feed, shape in zip(feeds, shapes, strict=True):
-        if last == (last := (feed.shape, shape)):  # as the layers of a cache are
-            continue
         if len(shape) != len(feed.shape) or any(
             n.value not in (None, m) for n, m in zip(feed.shape, shape, strict=True)
         ):

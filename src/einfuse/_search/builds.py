@@ -13,12 +13,12 @@ from einfuse._build.passes import rewrite
 from einfuse._build.settings import Settings
 from einfuse._build.tuning import Question, Tuning
 from einfuse._fuse.extract import Instance
+from einfuse._host.ir import HostProgram
 from einfuse._runtime.plan import Plan
-from einfuse._runtime.steps import HostPlan
 from einfuse._search.machine import LocalMachine
 from einfuse._tensor.ir import Program
 
-Built = tuple[Plan | HostPlan, Array]
+Built = tuple[HostProgram, Array]
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Builder:
     def fuse(self, decisions: dict[str, int | None]) -> Graph:
         graph = Graph()
         settings = replace(self.settings, tuning=Tuning({}, decisions, graph.questions))
-        for piece in split.plain_programs(self.program):
+        for piece in split.plain_programs(self.program, settings):
             graph.pieces.append(pipeline.fuse(rewrite(piece, settings), settings))
         return graph
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._expr.index import Var
-from einfuse._runtime.executable import Executable, Timings
-from einfuse._runtime.hosted import Runnable, Traced, runnable
-from einfuse._runtime.samples import pick_sizes, random_feeds
+from einfuse._host.executable import Executable, runnable
+from einfuse._host.samples import pick_sizes, random_feeds
+from einfuse._runtime.plan import Timings
 from einfuse._runtime.sizing import bind_sizes
 from einfuse._runtime.timing import account
 from einfuse._search.builds import Built
@@ -78,7 +78,7 @@ def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float) -> l
     return [_times(*entry) for entry in zip(contestants, runs, right, strict=True)]
 
 
-def _times(contestant: Runnable, runs: list[list[Timings]], is_right: bool) -> Times:
+def _times(contestant: Executable, runs: list[list[Timings]], is_right: bool) -> Times:
     calls, threads = contestant.plan.calls, contestant.plan.threads
     phases = {number: call.phase for number, call in enumerate(calls)}
 
@@ -120,9 +120,6 @@ def sample_feeds(built: Built, given: Feeds | None) -> list[tuple[Feeds, dict[in
     return samples
 
 
-def _launched_sizes(model: Runnable, feeds: Feeds) -> dict[int, Sizes]:
-    if isinstance(model, Executable):
-        model.run(feeds)
-        return {0: bind_sizes(model.plan.feeds, [feed.shape for feed in feeds])}
-    launches = Traced(model, feeds, []).launches
-    return {piece: bind_sizes(model.plan.plans[piece].feeds, shapes) for piece, shapes in launches}
+def _launched_sizes(model: Executable, feeds: Feeds) -> dict[int, Sizes]:
+    launches = model.trace(feeds).launches
+    return {piece: dict(zip(model.plan.plans[piece].sizes, sizes, strict=True)) for piece, sizes in launches}

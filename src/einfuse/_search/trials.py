@@ -13,13 +13,12 @@ from einfuse._build.kernels import Compiled, Steps, compile_kernel
 from einfuse._build.link import link_program
 from einfuse._expr.index import Var
 from einfuse._fuse.extract import Instance
-from einfuse._runtime.executable import Executable
-from einfuse._runtime.gpu.device import DeviceExecutable
-from einfuse._runtime.hosted import runnable
+from einfuse._host.executable import Executable, runnable
 from einfuse._runtime.memory import allocate
 from einfuse._search.flush import flush
 from einfuse._search.reference import agree, matches_reference
 from einfuse._search.task import Outcome, Sizes, Status, Task
+from einfuse._target.gpu import Gpu
 from einfuse._tensor.ir import Constant, Input, Program
 
 _NOISE = 1021 * 61  # values, repeated; no tile is likely to share a factor with it
@@ -73,17 +72,16 @@ class _Rig:
         task = self.task
         built = link_program(self._program, [self._instance], {task.kernel: compiled}, task.target, task.threads)
         executable = runnable(*built)
-        assert isinstance(executable, Executable)
-        if isinstance(executable, DeviceExecutable):
+        if isinstance(task.target, Gpu):
             executable.run(self.feeds)  # a driver may finish compiling only now
         else:
-            _ = executable.loaded
+            executable.load()
         return executable
 
     def run_afresh(self, executable: Executable) -> list[Array]:
         for result in self.results:
             result.view(np.uint8).fill(1)
-        (executable.run_in_place if isinstance(executable, DeviceExecutable) else executable.run)(self.feeds)
+        executable.run_in_place(self.feeds)
         return self.results
 
     def time(self, executable: Executable) -> float:

@@ -1,4 +1,4 @@
-"""The tensors that are not Einstein expressions: random keys, and the results of branches and loops.
+"""The tensors that are not Einstein expressions: random keys, rooms, and the results of branches and loops.
 
 A body is a closed program. It gets tensors through its inputs, but may use any size of the programs around it. These
 kinds and a program's measures are the host's work: `_build/split.py` takes them out before any other pass runs.
@@ -24,6 +24,17 @@ class Key(Tensor):
     def __init__(self, seed: int | None) -> None:
         super().__init__("key", [], DType.UINT64)
         self.seed = seed
+
+
+class Room(Tensor):
+    """Memory for `length` along an axis, of which the first `kept` are those of `past`, and which has `capacity`.
+
+    A scatter into it copies nothing. As an output, such a scatter has that length.
+    """
+
+    def __init__(self, past: Tensor, axis: int, kept: Index, length: Index, capacity: Size) -> None:
+        super().__init__(past.name, (*past.shape[:axis], capacity.index, *past.shape[axis + 1 :]), past.dtype)
+        self.operands, self.axis, self.kept, self.length, self.capacity = (past,), axis, kept, length, capacity
 
 
 class Control(Tensor):
@@ -70,7 +81,7 @@ def _names(tensors: Iterable[Tensor]) -> list[str]:
 
 
 def comes_from_host(tensor: Tensor) -> bool:
-    return isinstance(tensor, Input | Key | Outcome)
+    return isinstance(tensor, Input | Key | Room | Outcome)
 
 
 def sizes_in(items: Iterable[Index | Expr]) -> set[Size]:
@@ -84,6 +95,8 @@ def sizes_used(tensor: Tensor) -> set[Size]:
             return sizes_in([tensor.body, *(axis.extent for axis in tensor.all_axes)])
         case Scatter():
             return sizes_in([tensor.value, *tensor.position, *tensor.shape, *(axis.extent for axis in tensor.axes)])
+        case Room():
+            return sizes_in([tensor.kept, tensor.length, *tensor.shape])
         case Control():
             return sizes_in([tensor.count]).union(*map(free_sizes, tensor.bodies))
     return sizes_in(tensor.shape)

@@ -176,11 +176,15 @@ class Scatter(Tensor):
 
 @dataclass(frozen=True)
 class Output:
-    """A result. `tensor` holds its elements in row-major order, though rewriting may give it another shape."""
+    """A result. `tensor` holds its elements in row-major order, though rewriting may give it another shape.
+
+    If a branch decides its `rank`, it has only the last so many axes of `shape`, and the others are 1.
+    """
 
     name: str
     shape: Shape
     tensor: Tensor
+    rank: Index | None = None
 
 
 @dataclass(frozen=True)

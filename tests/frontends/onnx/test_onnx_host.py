@@ -14,7 +14,6 @@ import einfuse
 from einfuse._build import pipeline
 from einfuse._cli.main import app
 from einfuse._frontends.onnx import load
-from einfuse._runtime import hosted
 from einfuse._tensor.interpreter import interpret
 
 RNG = np.random.default_rng(0)
@@ -125,8 +124,7 @@ HALVING = """(int64 most, bool go, float[n] x, float floor) => (float[n] last, f
         seen = Neg(v) trip = Identity(i) }>(most, go, x) }"""
 
 
-def test_a_loop_ends_at_its_count_or_its_condition(monkeypatch):
-    monkeypatch.setattr(hosted, "_TRIPS_A_CALL", 50)
+def test_a_loop_ends_at_its_count_or_its_condition():
     x = np.array([1, 0.5, -2])
     module = check(onnx_model(HALVING), (5, True, x, 0), (2**63 - 1, True, x, 0.1), (1, True, x, 9), (64, True, x, 0))
     for most, go in [(0, True), (-1, True), (3, False)]:
@@ -218,12 +216,11 @@ def test_recurrent_layers(operator, direction, attributes, is_full):
     check(model, feeds([1]), feeds([6, 2, 0, 5]))
 
 
-def test_a_recurrent_layer_is_one_native_loop_and_comes_from_the_cache(monkeypatch, tmp_path):
+def test_a_recurrent_layer_comes_from_the_cache(monkeypatch, tmp_path):
     text = '(float[t,1,5] x) => (float[?,?,?] h) { "", h = GRU<hidden_size=4>(x, w, r) }'
     model, x = onnx_model(text, w=floats(1, 12, 5), r=floats(1, 12, 4)), floats(9, 1, 5)
     einfuse.compile(model)
     monkeypatch.delattr(pipeline, "build")
-    monkeypatch.delattr(hosted._Run, "repeat_by_steps")
     assert_close(einfuse.compile(model).run({"x": x}), onnx_runtime(model)({"x": x}))
 
 

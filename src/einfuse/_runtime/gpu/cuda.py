@@ -3,19 +3,18 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import UnsupportedError
-from einfuse._runtime.executable import Timings
 from einfuse._runtime.gpu.arrays import DeviceArray
 from einfuse._runtime.gpu.cuda_objects import Owned, StreamMemory, allocate, current_stream, event_on, has_happened
-from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DeviceExecutable, Layout, Start
-from einfuse._runtime.plan import Plan
-from einfuse._runtime.sizing import Shape
+from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DevicePlan, Layout, Sizes, Start
+from einfuse._runtime.plan import Plan, Timings
+from einfuse._runtime.sizing import Sized
 from einfuse._target.cuda import bindings, call, context, present
 from einfuse._target.gpu import Gpu
 
@@ -66,15 +65,15 @@ class _Graph:
                 call("cuGraphExecKernelNodeSetParams", self.instance.handle, node.handle, node.parameters)
 
 
-class CudaExecutable(DeviceExecutable):
+class CudaPlan(DevicePlan):
     """If any feed is a `DeviceArray`, so are the results, and the run is only queued, unless it checks indices."""
 
     _arena: Owned
 
-    def __init__(self, plan: Plan, weights: Array) -> None:
-        super().__init__(plan, weights)
+    def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
+        super().__init__(plan, weights, sized)
         self._arena_bytes = 0
-        self._graphs: dict[tuple[Shape, ...], _Graph] = {}
+        self._graphs: dict[Sizes, _Graph] = {}
         self._running: deque[tuple[Owned, object]] = deque()  # the end of each run, and what must live until then
 
     @functools.cached_property
@@ -95,10 +94,10 @@ class CudaExecutable(DeviceExecutable):
             modules,
         )
 
-    def run(self, feeds: list[Any], timings: Timings | None = None) -> list[Any]:
+    def run(self, feeds: list[Any], sizes: Sizes, timings: Timings | None = None) -> list[Any]:
         stream = current_stream.get()
         with self._lock, context():
-            graph = self._graph_for(tuple(feed.shape for feed in feeds))
+            graph = self._graph_for(sizes)
             layout, staging = graph.layout, graph.staging[len(feeds) :]
             if not any(isinstance(feed, DeviceArray) for feed in feeds):
                 self._launch(graph, feeds, staging, stream, timings)
@@ -108,9 +107,9 @@ class CudaExecutable(DeviceExecutable):
             results = zip(memories, layout.result_shapes, self.plan.results, strict=True)
             return [DeviceArray(memory.handle, shape, port.dtype, memory, done) for memory, shape, port in results]
 
-    def run_in_place(self, feeds: list[Array]) -> None:
+    def run_in_place(self, feeds: list[Array], sizes: Sizes) -> None:
         with self._lock, context():
-            graph, stream = self._graph_for(tuple(feed.shape for feed in feeds)), current_stream.get()
+            graph, stream = self._graph_for(sizes), current_stream.get()
             self._launch(graph, feeds, graph.staging[len(feeds) :], stream, None)
             _fetch(graph.staging, feeds, stream)
 
@@ -138,16 +137,16 @@ class CudaExecutable(DeviceExecutable):
             self._raise_if_failed(*_fetch([self._arena.handle], [np.empty(len(self.plan.calls), np.int32)], stream))
         return self._running[-1][0]
 
-    def _graph_for(self, shapes: tuple[Shape, ...]) -> _Graph:
-        if shapes not in self._graphs:
-            layout, (functions, weights, _) = Layout(self, shapes), self._program
+    def _graph_for(self, sizes: Sizes) -> _Graph:
+        if sizes not in self._graphs:
+            layout, (functions, weights, _) = Layout(self.plan, self._sized(sizes)), self._program
             if layout.bytes > self._arena_bytes:
                 self._graphs.clear()
                 self._arena, self._arena_bytes = allocate(layout.bytes), layout.bytes
             if len(self._graphs) >= MOST_REMEMBERED_SHAPES:
                 del self._graphs[next(iter(self._graphs))]
-            self._graphs[shapes] = _Graph(self.plan, layout, functions, weights.handle, self._arena.handle)
-        return self._graphs[shapes]
+            self._graphs[sizes] = _Graph(self.plan, layout, functions, weights.handle, self._arena.handle)
+        return self._graphs[sizes]
 
 
 def _fetch(addresses: Sequence[int], arrays: list[Array], stream: int) -> list[Array]:

@@ -4,17 +4,18 @@ import abc
 import itertools
 import math
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._base.limits import ALIGNMENT
-from einfuse._runtime.executable import Executable, bad_index
-from einfuse._runtime.plan import Plan
-from einfuse._runtime.sizing import Shape
+from einfuse._runtime.plan import Plan, Timings, bad_index
+from einfuse._runtime.sizing import Sized
+
+Sizes = tuple[int, ...]
 
 _MOST_BLOCKS = (1 << 31) - 1
 MOST_REMEMBERED_SHAPES = 64
@@ -29,11 +30,11 @@ class Start(NamedTuple):
 
 
 class Layout:
-    """A plan at one set of shapes. The arena has a status word for each call, temporaries, feeds and results."""
+    """A plan at one set of sizes. The arena has a status word for each call, temporaries, feeds and results."""
 
-    def __init__(self, executable: Executable, shapes: Sequence[Shape]) -> None:
-        plan, sized = executable.plan, executable.sized(shapes)
+    def __init__(self, plan: Plan, sized: Sized) -> None:
         self.result_shapes, self.sizes = sized.result_shapes, [sized.sizes[size] for size in plan.sizes]
+        shapes = [[extent.evaluate(sized.sizes.__getitem__) for extent in feed.shape] for feed in plan.feeds]
         ports = zip((*plan.feeds, *plan.results), (*shapes, *sized.result_shapes), strict=True)
         self.port_bytes = [math.prod(shape) * port.dtype.bytes for port, shape in ports]
         lengths = [4 * len(plan.calls), sized.arena_bytes, *self.port_bytes]
@@ -42,7 +43,7 @@ class Layout:
         )
         self.temporaries = [arena + offset for offset in sized.offsets]
         self.starts = []
-        for work in sorted(sized.works, key=lambda work: work.phase):
+        for work in sized.works:
             call = plan.calls[work.call]
             if work.tasks > _MOST_BLOCKS:
                 raise InputError(f"the kernel for {', '.join(call.origins)} would need {work.tasks:,} blocks")
@@ -51,16 +52,19 @@ class Layout:
             self.starts.append(Start(work.call, work.tasks, device.threads))
 
 
-class DeviceExecutable(Executable, abc.ABC):
-    """Runs take turns, since they share one arena."""
+class DevicePlan(abc.ABC):
+    """`sized` evaluates the plan for values of its sizes. Runs take turns, since they share one arena."""
 
-    def __init__(self, plan: Plan, weights: Array) -> None:
-        super().__init__(plan, weights)
+    def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
+        self.plan, self.weights, self._sized = plan, weights, sized
         self._lock = threading.Lock()
         self._checks = any(code.device and code.device.checks for code in plan.codes)
 
     @abc.abstractmethod
-    def run_in_place(self, feeds: list[Array]) -> None:
+    def run(self, feeds: list[Any], sizes: Sizes, timings: Timings | None = None) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def run_in_place(self, feeds: list[Array], sizes: Sizes) -> None:
         """For a plan whose kernels write to its feeds, which are copied back."""
 
     def _empty_results(self, layout: Layout) -> list[Array]:

@@ -4,17 +4,16 @@ import contextlib
 import functools
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
-from einfuse._runtime.executable import Timings
-from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DeviceExecutable, Layout
-from einfuse._runtime.plan import Plan
-from einfuse._runtime.sizing import Shape
+from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DevicePlan, Layout, Sizes
+from einfuse._runtime.plan import Plan, Timings
+from einfuse._runtime.sizing import Sized
 from einfuse._target.opencl import device, library
 
 
@@ -49,11 +48,11 @@ def _bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-class OpenClExecutable(DeviceExecutable):
-    def __init__(self, plan: Plan, weights: Array) -> None:
-        super().__init__(plan, weights)
+class OpenClPlan(DevicePlan):
+    def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
+        super().__init__(plan, weights, sized)
         self._arena: Any = None
-        self._layouts: dict[tuple[Shape, ...], tuple[Layout, Any, list[int]]] = {}
+        self._layouts: dict[Sizes, tuple[Layout, Any, list[int]]] = {}
 
     @functools.cached_property
     def _program(self) -> tuple[list[Any], Any]:
@@ -66,18 +65,18 @@ class OpenClExecutable(DeviceExecutable):
                 program.build(["-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds), cache_dir=False)
         return [cl.Kernel(program, code.symbol) for code in codes], _buffer(self.weights.size, self.weights)
 
-    def run(self, feeds: list[Array], timings: Timings | None = None) -> list[Array]:
+    def run(self, feeds: list[Array], sizes: Sizes, timings: Timings | None = None) -> list[Array]:
         with self._lock, _driver():
-            layout = self._launch(feeds, timings)
+            layout = self._launch(feeds, sizes, timings)
             return self._fetch(layout.ports[len(feeds) :], self._empty_results(layout))
 
-    def run_in_place(self, feeds: list[Array]) -> None:
+    def run_in_place(self, feeds: list[Array], sizes: Sizes) -> None:
         with self._lock, _driver():
-            self._fetch(self._launch(feeds, None).ports, feeds)
+            self._fetch(self._launch(feeds, sizes, None).ports, feeds)
 
-    def _launch(self, feeds: list[Array], timings: Timings | None) -> Layout:
+    def _launch(self, feeds: list[Array], sizes: Sizes, timings: Timings | None) -> Layout:
         cl, queue, calls = library(), _queue(), self.plan.calls
-        layout, table, firsts = self._prepared(tuple(feed.shape for feed in feeds))
+        layout, table, firsts = self._prepared(sizes)
         (kernels, weights), status, events = self._program, np.zeros(len(calls), np.int32), []
         for offset, array in zip((0, *layout.ports), (status, *feeds), strict=False):
             if array.size:
@@ -99,10 +98,10 @@ class OpenClExecutable(DeviceExecutable):
                 library().enqueue_copy(_queue(), _bytes_of(array), self._arena, src_offset=offset)
         return arrays
 
-    def _prepared(self, shapes: tuple[Shape, ...]) -> tuple[Layout, Any, list[int]]:
+    def _prepared(self, sizes: Sizes) -> tuple[Layout, Any, list[int]]:
         """Also the table of arguments on the device, and where those of each launch start in it."""
-        if shapes not in self._layouts:
-            layout, table, firsts = Layout(self, shapes), list[int](), list[int]()
+        if sizes not in self._layouts:
+            layout, table, firsts = Layout(self.plan, self._sized(sizes)), list[int](), list[int]()
             entries = [*layout.ports, *(~offset for offset in self.plan.constants), *layout.temporaries, *layout.sizes]
             for start in layout.starts:
                 firsts.append(len(table))
@@ -111,5 +110,5 @@ class OpenClExecutable(DeviceExecutable):
                 self._arena = _buffer(layout.bytes)
             if len(self._layouts) >= MOST_REMEMBERED_SHAPES:
                 del self._layouts[next(iter(self._layouts))]
-            self._layouts[shapes] = layout, _buffer(8 * len(table), np.array(table, np.int64)), firsts
-        return self._layouts[shapes]
+            self._layouts[sizes] = layout, _buffer(8 * len(table), np.array(table, np.int64)), firsts
+        return self._layouts[sizes]

@@ -1,0 +1,129 @@
+"""Builds a host program from its description. What only `einfuse explain` needs is not stored, and comes back empty."""
+
+from dataclasses import replace
+from typing import Any
+
+from einfuse._base.dtypes import DType
+from einfuse._expr.guard import Guard
+from einfuse._expr.index import ZERO, Index, Size, product
+from einfuse._host.ir import Block, Check, Draw, DropAxes, HostProgram, If, Launch, MakeRoom, ReadSize, Repeat, Step
+from einfuse._host.lower import driver_stamp
+from einfuse._host.saved.encode import OPERATIONS, Json
+from einfuse._runtime.plan import Call, Code, Plan, Port, RecordUse, Temporary
+from einfuse._target import cpu
+
+_ATOMS = {name: kind for kind, name in OPERATIONS.items()}
+
+
+def decode(variant: Json, code: memoryview, threads: int) -> HostProgram:
+    """A driver that another release made is dropped, to be lowered again."""
+    decoder, host, driver = _Decoder(variant, code, threads), variant["host"], variant.get("driver", {})
+    return HostProgram(
+        decoder.target,
+        decoder.threads,
+        *decoder.interface(host),
+        plans=tuple(map(decoder.plan, variant["plans"])),
+        starts=tuple(plan["weights"] for plan in variant["plans"]),
+        main=decoder.block(host["main"]),
+        state=tuple((before, after) for before, after in host["state"]),
+        overridable=tuple(host["overridable"]),
+        driver=bytes(code[slice(*driver["object"])]) if driver.get("stamp") == driver_stamp() else b"",
+    )
+
+
+class _Decoder:
+    def __init__(self, description: Json, code: memoryview, threads: int) -> None:
+        target = description["target"]
+        # The other fields guide only the compiler.
+        names = {name: target[name] for name in ("triple", "cpu", "tune")}
+        self.target = replace(cpu.SSE4, features=tuple(target["features"]), **names)
+        self.threads: int = min(description["threads"], threads)
+        self._code, self._values = code, list[Index]()
+        for entry in description["values"]:
+            self._values.append(self._value(*entry))
+
+    def _value(self, kind: str, *operands: Any) -> Index:
+        if kind == "size":
+            return Size(*operands).index
+        if kind == "sum":
+            return sum((product(self.values(places)) * factor for factor, *places in operands), ZERO)
+        # Not simplified again: that assumes divisors to be positive, which empty tensors break.
+        return _ATOMS[kind](*(self._values[place] for place in operands)).index
+
+    def values(self, places: list[int]) -> tuple[Index, ...]:
+        return tuple(self._values[place] for place in places)
+
+    def ports(self, ports: list[Json]) -> tuple[Port, ...]:
+        return tuple(Port(port["name"], DType(port["dtype"]), self.values(port["shape"])) for port in ports)
+
+    def guards(self, guards: list[Json]) -> tuple[Guard, ...]:
+        return tuple(Guard(self._values[x["nonneg"]], x["message"], self.values(x["shown"])) for x in guards)
+
+    def interface(self, plan: Json) -> tuple[tuple[Port, ...], tuple[Port, ...], tuple[Guard, ...]]:
+        return self.ports(plan["inputs"]), self.ports(plan["outputs"]), self.guards(plan["guards"])
+
+    def plan(self, plan: Json) -> Plan:
+        records = plan["records"]
+        return Plan(
+            self.target,
+            self.threads,
+            *self.interface(plan),
+            constants=tuple(plan["constants"]),
+            temporaries=tuple(Temporary(self._values[x["bytes"]], x["first"], x["last"]) for x in plan["temporaries"]),
+            codes=tuple(map(self.function, plan["functions"])),
+            calls=tuple(map(self.call, plan["calls"])),
+            sizes=tuple(map(Size, plan["sizes"])),
+            records=RecordUse(records["hits"], records["misses"], tuple(records["stale"])),
+        )
+
+    def function(self, function: Json) -> Code:
+        binary, source = (bytes(self._code[slice(*function[span])]) for span in ("object", "source"))
+        return Code(function["symbol"], binary, source, stages="", schedule=function["schedule"])
+
+    def call(self, call: Json) -> Call:
+        return Call(
+            code=call["function"],
+            slots=tuple(call["slots"]),
+            phase=call["phase"],
+            tasks=self._values[call["tasks"]],
+            scratch_bytes=self._values[call["scratch"]],
+            cycles=self._values[call["cycles"]],
+            flops=ZERO,
+            traffic=ZERO,
+            origins=tuple(call["nodes"]),
+            boundary="",
+        )
+
+    def block(self, block: Json) -> Block:
+        return Block(tuple(map(self.step, block["steps"])), tuple(block["results"]))
+
+    def step(self, step: Json) -> Step:
+        results = tuple(step.get("results", ()))
+        match step["step"]:
+            case "launch":
+                return Launch(step["plan"], tuple(step["operands"]), results)
+            case "make_room":
+                kept, length = self.values([step["kept"], step["length"]])
+                return MakeRoom(step["register"], step["source"], step["axis"], kept, length, Size(step["capacity"]))
+            case "drop_axes":
+                return DropAxes(step["register"], step["source"], self._values[step["rank"]])
+            case "read_size":
+                return ReadSize(Size(step["size"]), step["register"], step["axis"])
+            case "check":
+                return Check(self.guards(step["guards"]))
+            case "draw":
+                return Draw(step["register"], step["seed"])
+            case "if":
+                return If(self._values[step["condition"]], self.block(step["then"]), self.block(step["else"]), results)
+            case "repeat":
+                return Repeat(
+                    trips=self._values[step["trips"]],
+                    is_conditional=step["conditional"],
+                    counter=step["counter"],
+                    initial=tuple(step["initial"]),
+                    states=tuple(step["states"]),
+                    slices=self.ports(step["slices"]),
+                    body=self.block(step["body"]),
+                    results=results,
+                )
+        raise ValueError(f"unknown step {step['step']!r}")
