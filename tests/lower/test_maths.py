@@ -191,6 +191,8 @@ def test_casts(source, target, width):
             defined = np.array([math.isfinite(a) and to.lowest <= int(a) <= to.highest for a in x.tolist()])
         with np.errstate(all="ignore"):
             actual, expected = results[str(to)][defined], x[defined].astype(to.numpy)
+        if to is DType.BFLOAT16:  # NumPy's tests need not know its NaN
+            actual, expected = actual.astype(np.float32), expected.astype(np.float32)
         np.testing.assert_array_equal(actual, expected, f"to {to}", strict=True)
         np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
 

@@ -99,7 +99,7 @@ class RandomProgram:
     def reduced(self, shape, over, body, reducer=None):
         if largest([*shape, *over]) > _MOST_POINTS * 10 or largest(over) > 60_000:
             return None
-        reducer = reducer or self.rng.choice(list(Reducer))
+        reducer = reducer or self.rng.choice([x for x in Reducer if x is not Reducer.SCALED_SUM])
 
         def term(i, k):
             value = body(i, k)

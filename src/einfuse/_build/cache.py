@@ -8,12 +8,12 @@ entry that is damaged, or cannot be written, means compiling again.
 
 import contextlib
 import functools
-import hashlib
 import os
 import pickle
 import sys
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ import xxhash
 
 from einfuse._base.dtypes import Array
 from einfuse._base.files import DRAFT_SUFFIX, cache_folder, replacing
+from einfuse._expr.memo import remembered
 from einfuse._host.ir import HostProgram
 from einfuse._runtime.memory import allocate
+from einfuse._target.host import usable_cores
 
 FORMAT_VERSION = 1
 LARGEST_CACHE = 8 << 30
@@ -34,12 +36,31 @@ _KERNEL_FOLDER = "kernels"
 KERNELS = f"{_KERNEL_FOLDER}/{'[0-9a-f]' * 32}.kernel"
 _KERNELS_SHARE = 32  # kernels may take one part in so many
 _RUNTIMES = "[0-9a-f]" * 32 + ".runtime"  # what `_runtime/driver.py` keeps here
+_PART_BYTES, _READ_BYTES = 16 << 20, 256 << 10  # of a file, for one thread, and at a time
+_COARSEST_TICK_SECONDS = 2  # of any file system's clock
 _ABANDONED_SECONDS = 3600  # a draft this old was left by a process that was killed
 
 
 def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    """Within one compile, a file is read again only if its times have changed, or are too recent to show a change."""
+    status = path.stat()
+    is_settled = max(status.st_ctime, status.st_mtime) < time.time() - _COARSEST_TICK_SECONDS
+    version = (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) if is_settled else object()
+    return _file_digest(path, status.st_size, version)
+
+
+@remembered
+def _file_digest(path: Path, size: int, version: object) -> str:
+    def part(start: int) -> bytes:
+        digest = xxhash.xxh3_128()
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            for _ in range(_PART_BYTES // _READ_BYTES):
+                digest.update(file.read(_READ_BYTES))
+        return digest.digest()
+
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        return xxhash.xxh3_128_hexdigest(b"".join(threads.map(part, range(0, size or 1, _PART_BYTES))))
 
 
 @functools.cache
@@ -121,9 +142,13 @@ def store(entry: Path, plan: HostProgram, weights: Array, beside: Path, files: d
     with contextlib.suppress(OSError):
         header = pickle.dumps((plan, files))
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(entry, durable=False) as file:  # after a power cut, the checksum tells
-            file.writelines([_MAGIC, _digest(entry, header, weights), len(header).to_bytes(_LENGTH_BYTES), header])
+        # After a power cut, the checksum tells.
+        with ThreadPoolExecutor(1) as thread, replacing(entry, durable=False) as file:
+            digest = thread.submit(_digest, entry, header, weights)
+            file.writelines([_MAGIC, bytes(_DIGEST_BYTES), len(header).to_bytes(_LENGTH_BYTES), header])
             file.write(weights.data)
+            file.seek(len(_MAGIC))
+            file.write(digest.result())
     with contextlib.suppress(OSError):
         _evict(_ENTRIES, LARGEST_CACHE - LARGEST_CACHE // _KERNELS_SHARE)
 

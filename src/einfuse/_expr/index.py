@@ -328,6 +328,11 @@ class Index:
         coefficient, rest = self.separate(var)
         return None if var in coefficient.vars or var in rest.vars else coefficient
 
+    def is_contiguous_along(self, var: Var) -> bool:
+        """Whether its `stride` is 1, found without making any index."""
+        uses = [term for term in self.terms for atom in term[0] if var in atom.vars]
+        return uses == [((var,), 1)]
+
     def map_atoms(self, replace: Callable[[Atom], Index]) -> Index:
         """This polynomial with each of its own atoms replaced."""
         if (only := self.atom) is not None:

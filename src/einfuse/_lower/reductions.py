@@ -103,12 +103,11 @@ class SumBlocks:
 
 def accumulated(start: Expr, terms: list[Statement], blocks: SumBlocks | None, for_each: ForEach) -> list[Statement]:
     """`terms`, between what sets the accumulators to `start` and what leaves the whole result in them."""
-    begin = for_each(lambda x: [(x.total, start)])
     if blocks is None:
-        return begin + terms
-    clear = guarded(blocks.is_long, lambda: for_each(lambda x: [(x.bank, build.const(0, start.dtype))]))
+        return for_each(lambda x: [(x.total, start)]) + terms
+    begin = for_each(lambda x: [(x.total, start), (x.bank, build.const(0, start.dtype))])
     settle = guarded(blocks.is_long, lambda: for_each(lambda x: [(x.total, apply("add", x.total, x.bank))]))
-    return begin + clear + terms + settle
+    return begin + terms + settle
 
 
 def _bank(x: Accumulator) -> list[Assignment]:

@@ -193,10 +193,9 @@ class _Copy(Values):
         guard = TRUE if self.guard is TRUE or (not address.lookups and is_within(address, buffer.size)) else self.guard
         if lane is None or (lane not in address.vars and lane not in guard.vars):
             return Load(buffer, address, guard, None, False)
-        stride = address.stride(lane)
-        if stride is ONE:
+        if address.is_contiguous_along(lane):
             return self._contiguous(buffer, address, lane, guard)
-        if stride is not None and guard is TRUE:
+        if (stride := address.stride(lane)) is not None and guard is TRUE:
             first = address - stride * lane.index
             if (stride.lo, stride.hi) == (0, 1):
                 moves = build.less(0, stride)

@@ -1,12 +1,11 @@
 """Loads and stores of scalars and vectors, whole, partial or masked."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from einfuse._backends.cpu.emit.text import Text, Value, constant, constant_vector, mangled, type_name
+from einfuse._backends.cpu.emit.text import Text, Value, constant_vector, mangled, type_name
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """The first `active` of `width` elements at `pointer`, where `mask` holds. A gather has a vector of pointers."""
 
     pointer: Value
@@ -31,7 +30,7 @@ class Memory:
             call = text.call(zeros.type, self._intrinsic(name, access), pointer, mask, zeros)
             return text.here(_aligned(call, pointer, access), element, width)
         value = text.here(
-            f"load {type_name(element, access.active)}, {pointer}, align {access.bytes}", element, access.active
+            f"load {type_name(element, access.active)}, {pointer.typed}, align {access.bytes}", element, access.active
         )
         if access.active in (1, width):
             return text.splat(value, width)
@@ -44,7 +43,7 @@ class Memory:
         if access.active == 1 < access.width and access.pointer.width == 1:
             # LLVM 22 turns a one-lane masked store of a truncated vector into a scalar store of the wide element.
             first = access.mask and text.first_lane(access.mask)
-            value, access = text.first_lane(value), replace(access, width=1, mask=first)
+            value, access = text.first_lane(value), access._replace(width=1, mask=first)
         pointer, mask = self._resolve(access)
         if mask is not None:
             name = "store" if pointer.width == 1 else "scatter"
@@ -52,11 +51,13 @@ class Memory:
             return
         if access.active < access.width:
             value = text.shuffle(value, value, list(range(access.active)))
-        text.line(f"store {value}, {pointer}, align {access.bytes}")
+        text.line(f"store {value.typed}, {pointer.typed}, align {access.bytes}")
 
     def _resolve(self, access: Access) -> tuple[Value, Value | None]:
         """The pointer, and the mask of lanes if a masked instruction is needed."""
         text, pointer, mask = self.text, access.pointer, access.mask
+        if mask is None and pointer.width == 1 and access.active == access.width:
+            return pointer, None
         if mask is not None and mask.width == 1 and pointer.width == 1:
             # Redirecting the access is cheaper than a branch or a masked instruction.
             self._elsewhere = self._elsewhere or text.alloca("[1024 x i8]")
@@ -77,7 +78,9 @@ def _aligned(call: str, pointer: Value, access: Access) -> str:
 
 
 def offset_pointer(text: Text, pointer: Value, element: str, offset: Value | int) -> Value:
-    step = constant(offset, "i64") if isinstance(offset, int) else offset
-    if step.text == "0":
+    if isinstance(offset, int):
+        step = f"getelementptr {element}, {pointer.typed}, i64 {offset}"
+        return text.pure(step, "ptr", 1, pointer) if offset else pointer
+    if offset.text == "0":
         return pointer
-    return text.pure(f"getelementptr {element}, {pointer}, {step}", "ptr", step.width, pointer, step)
+    return text.pure(f"getelementptr {element}, {pointer.typed}, {offset.typed}", "ptr", offset.width, pointer, offset)

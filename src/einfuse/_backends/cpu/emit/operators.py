@@ -1,8 +1,10 @@
 """The LLVM instructions for each scalar operator. None is undefined for any operand, since masked lanes hold junk."""
 
+from einfuse._backends.cpu.emit import halves
 from einfuse._backends.cpu.emit.text import Text, Value, constant, element_type
 from einfuse._base.dtypes import DType
 from einfuse._expr.scalar import Const, Op
+from einfuse._target.cpu import Target
 
 _FLOAT = {
     "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem",
@@ -15,29 +17,25 @@ _FLOAT_INTRINSICS = {
 _INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
 
 
-def emit_operator(text: Text, node: Op, args: list[Value]) -> Value:
+def emit_operator(text: Text, target: Target, node: Op, args: list[Value]) -> Value:
     dtype = node.args[-1].dtype
-    match node.name:
-        case "select":
-            return text.select(*args)
-        case "bitcast":
-            return text.convert("bitcast", args[0], element_type(node.dtype))
-        case "cast":
-            return emit_cast(text, args[0], dtype, node.dtype)
-    if dtype is DType.BFLOAT16:
-        result = _float(text, node, [_from_bfloat(text, arg) for arg in args])
-        return _to_bfloat(text, result) if node.dtype is dtype else result
-    return _float(text, node, args) if dtype.is_float else _integer(text, node.name, args, dtype)
+    if node.name == "select":
+        return text.select(*args)
+    if node.name == "bitcast":
+        return text.convert("bitcast", args[0], element_type(node.dtype))
+    if dtype.is_half:
+        args = [halves.widen(text, target, arg, dtype) for arg in args]
+    if node.name == "cast":
+        result = _cast(text, args[0], dtype.accumulator, node.dtype.accumulator)
+    else:
+        result = _float(text, node, args) if dtype.is_float else _integer(text, node.name, args, dtype)
+    return halves.narrow(text, target, result, node.dtype) if node.dtype.is_half else result
 
 
-def emit_cast(text: Text, value: Value, source: DType, target: DType) -> Value:
-    element, single = element_type(target), DType.FLOAT32
-    if source is DType.BFLOAT16:
-        value, source = _from_bfloat(text, value), single
+def _cast(text: Text, value: Value, source: DType, target: DType) -> Value:
+    element = element_type(target)
     if source is target:
         return value
-    if target is DType.BFLOAT16:
-        return _to_bfloat(text, emit_cast(text, value, source, single))
     if target is DType.BOOL:
         return text.binary("fcmp une" if source.is_float else "icmp ne", value, constant(0, value.element))
     if source.is_float and target.is_float:
@@ -46,27 +44,13 @@ def emit_cast(text: Text, value: Value, source: DType, target: DType) -> Value:
         # Narrow targets wrap, as they do in C and NumPy on common machines.
         wide = DType.INT32 if target.bits < 32 else DType.INT64 if target is DType.UINT32 else target
         whole = text.convert("fptosi" if wide.is_signed else "fptoui", value, element_type(wide))
-        return emit_cast(text, text.pure(f"freeze {whole}", whole.element, whole.width, whole), wide, target)
+        return _cast(text, text.pure(f"freeze {whole}", whole.element, whole.width, whole), wide, target)
     if target.is_float:
         return text.convert("sitofp" if source.is_signed else "uitofp", value, element)
     if element == value.element:
         return value
     widens = source is DType.BOOL or target.bits > source.bits
     return text.convert(("sext" if source.is_signed else "zext") if widens else "trunc", value, element)
-
-
-def _from_bfloat(text: Text, bits: Value) -> Value:
-    return text.convert("bitcast", text.binary("shl", text.convert("zext", bits, "i32"), constant(16, "i32")), "float")
-
-
-def _to_bfloat(text: Text, single: Value) -> Value:
-    """Rounds to the nearest, and ties to even. A NaN is made quiet, or it could lose every bit that marks it."""
-    bits, sixteen = text.convert("bitcast", single, "i32"), constant(16, "i32")
-    odd = text.binary("and", text.binary("lshr", bits, sixteen), constant(1, "i32"))
-    rounded = text.binary("add", text.binary("add", bits, odd), constant(0x7FFF, "i32"))
-    quiet = text.binary("or", bits, constant(1 << 22, "i32"))
-    chosen = text.select(text.binary("fcmp uno", single, single), quiet, rounded)
-    return text.convert("trunc", text.binary("lshr", chosen, sixteen), "i16")
 
 
 def _float(text: Text, node: Op, args: list[Value]) -> Value:
