@@ -60,6 +60,17 @@ CASES = {
         "(float[3,35,50] x) => (float[3,50,35] y) { y = Transpose<perm=[0,2,1]>(x) }", "_tile", x=(3, 35, 50)
     ),
     "attention": case(ATTENTION, "", q=(2, 3, 40, 16), k=(2, 3, 16, 50), v=(2, 3, 50, 24), mask=(2, 1, 1, 50)),
+    "long attention": case(
+        """(float[1,m,2,8] q, float[1,n,2,8] k, float[1,n,2,20] v) => (float[1,m,2,20] y) {
+            s = Einsum<equation="bihd,bjhd->bhij">(q, k) shape = Shape(s) ones = Expand(yes, shape)
+            seen = Trilu<upper=0>(ones, past) l = Where(seen, s, hidden) p = Softmax(l)
+            y = Einsum<equation="bhij,bjhd->bihd">(p, v) }""",
+        "s6.k0",
+        {"yes": np.array(True), "past": np.array(30), "hidden": np.float32(-np.inf)},
+        q=(1, 37, 2, 8),
+        k=(1, 150, 2, 8),
+        v=(1, 150, 2, 20),
+    ),
     "scatter": case(
         '(float[6,5] x, float[4,5] u) => (float[6,5] y) { y = ScatterElements<reduction="add">(x, i, u) }',
         "",

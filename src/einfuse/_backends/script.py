@@ -10,6 +10,7 @@ from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind, Nest, Site
 from einfuse._schedule.steps import Annotate, ComputeAt, ComputeWith, Reorder, Split, Step
 from einfuse._target.cpu import Target
+from einfuse._tensor.contraction import product_of
 from einfuse._tensor.ir import Stage, flatten, row_major_strides, tensor_of
 from einfuse._tensor.kernel import Kernel
 from einfuse._tensor.patterns import estimate
@@ -86,6 +87,29 @@ class Loops:
         for name, kind in self._order:
             if kind is not Kind.SERIAL:
                 self.script.add(Annotate(self.stage, name, kind))
+
+
+def following(nest: Nest, name: str, axis: int) -> dict[str, int]:
+    """For a stage and those that lead to it, the axis that is read in step with this one of its own."""
+    found = {name: axis}
+    for stage in (block.stage for block in reversed(nest.blocks) if block.name in found):
+        index = stage.all_axes[found[stage.name]].index
+        found |= {
+            x.source.name: x.indices.index(index)
+            for x in stage.reads
+            if x.source.name in nest.by_name and index in x.indices
+        }
+    return found
+
+
+def reused_row(nest: Nest, name: str, shared: int) -> int:
+    """Of a stage's first `shared` axes, the last along which the products that lead to it reuse their panels."""
+
+    def reuse(axis: int) -> int:
+        places = following(nest, name, axis).items()
+        return sum(place in roles.rows[-1:] for x, place in places if (roles := product_of(nest[x].stage)))
+
+    return max(reversed(range(shared)), key=reuse)
 
 
 def address_of(read: Read) -> Index:

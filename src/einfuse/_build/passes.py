@@ -9,6 +9,7 @@ from einfuse._base.dtypes import DType
 from einfuse._base.errors import CompilerError
 from einfuse._build.settings import Settings
 from einfuse._rewrite.align import align_reductions
+from einfuse._rewrite.attention import use_online_softmax
 from einfuse._rewrite.compressed import keep_weights_narrow
 from einfuse._rewrite.dots import use_dot_products
 from einfuse._rewrite.inline import inline_elementwise
@@ -50,6 +51,10 @@ def _separate_operands(program: Program, settings: Settings) -> Program:
     return separate_operands(program, stays_narrow)
 
 
+def _use_online_softmax(program: Program, settings: Settings) -> Program:
+    return use_online_softmax(program, backend_for(settings.target).keys_a_block, settings.tuning.decide)
+
+
 WRITTEN, NORMAL, INLINED = Level
 _INLINE = Pass("inline", NORMAL, INLINED, lambda x, _: inline_elementwise(x))
 PASSES = (
@@ -57,8 +62,10 @@ PASSES = (
     Pass("keep weights narrow", WRITTEN, WRITTEN, lambda x, _: keep_weights_narrow(x)),
     Pass("compose views", WRITTEN, NORMAL, lambda x, _: compose_views(x)),
     _INLINE,
-    Pass("order products", INLINED, NORMAL, lambda x, to: order_products(x, to.target)),
+    Pass("order products", INLINED, NORMAL, lambda x, to: order_products(x, to.target, to.tuning.decide)),
     Pass("split by parity", NORMAL, NORMAL, lambda x, _: split_by_parity(x)),
+    _INLINE,
+    Pass("online softmax", INLINED, NORMAL, _use_online_softmax),
     _INLINE,
     Pass("separate operands", INLINED, INLINED, _separate_operands),
     Pass("Winograd", INLINED, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _uses_winograd),

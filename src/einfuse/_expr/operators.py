@@ -4,6 +4,7 @@ Integers wrap. Integer `div` truncates, `rem` takes the dividend's sign and `mod
 a divisor of 0. A shift by the type's width or more shifts every bit out. `max` and `min` pass NaN on, while `max_any`
 may return either operand if one is NaN. `round` takes ties to even. `and`, `or`, `xor` and `not` are bitwise, hence
 logical on bool. A cast from float to integer truncates, and gives an unspecified integer when out of range.
+`decay` is `exp` of a float32 that is not positive, but may give 0 for a result under 2e-38, as a term of a sum may be.
 
 The `dot` operators take int32 words of narrow integers, the first in the lowest bits, and add up their products. In
 `dot_uint8` only the first operand's are unsigned. `unpack_int8` turns the two lowest bytes into a word of int16.
@@ -96,6 +97,7 @@ OPERATORS: dict[str, Operator] = {
     "trunc": Operator(1, "f", 1, np.trunc),
     "sqrt": Operator(1, "f", 16, np.sqrt),
     "exp": Operator(1, "f", 16, np.exp),
+    "decay": Operator(1, "f", 12, np.exp),
     "log": Operator(1, "f", 24, np.log),
     "log1p": Operator(1, "f", 40, np.log1p),
     "tanh": Operator(1, "f", 24, np.tanh),

@@ -16,6 +16,7 @@ from einfuse._target.gpu import AnyTarget, Gpu
 from einfuse._tensor.contraction import contraction_of, epilogue_of
 from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
+    carried_stage,
     estimate,
     has_conditions,
     instructions,
@@ -61,6 +62,9 @@ class _Fuser:
     def run(self, decide: Decide) -> Partition:
         partition = self.partition
         edges = [(x, stage) for stage in self.stages for x in stage.operands if isinstance(x, Stage)]
+        for stage in self.stages:
+            if carried_stage([stage]):
+                self._gather_blocks(stage)
         for producer, consumer in edges:
             if self._is_padding_for(producer, consumer) and not partition.group_of[producer].attached:
                 partition.attach(partition.group_of[producer], partition.group_of[consumer])
@@ -80,6 +84,23 @@ class _Fuser:
             if group is not partition.group_of[consumer] and not group.boundary:
                 group.boundary = self._refusal(group, partition.group_of[consumer]) or "its readers were grouped first"
         return partition
+
+    def _gather_blocks(self, carried: Stage) -> None:
+        """The stages that have an axis for its blocks are computed a block at a time, and its reader row by row."""
+        partition, pending = self.partition, [(carried, carried.reduce_axes[0])]
+        while pending:
+            reader, block = pending.pop(0)
+            for read in reader.reads:
+                if isinstance(source := read.source, Stage) and block.index in read.indices:
+                    producer, group = partition.group_of[source], partition.group_of[carried]
+                    if producer is not group and partition.only_feeds(producer, group):
+                        partition.attach(producer, group)
+                        pending.append((source, source.axes[read.indices.index(block.index)]))
+        last, *others = partition.consumers[carried]
+        if not others and isinstance(last, Stage) and last.reducer is None:
+            a, b = partition.group_of[carried], partition.group_of[last]
+            if (alignment := partition.alignment(a, b)) and len(alignment[carried]) == carried.rank - 1:
+                partition.join(a, b, alignment)
 
     def _is_padding_for(self, producer: Stage, consumer: Stage) -> bool:
         private = self.partition.consumers[producer] == [consumer] and producer not in self.partition.results
@@ -151,6 +172,8 @@ class _Fuser:
         """Why the groups should not share loops; empty if they should."""
         if _is_too_long(a, b):
             return "a larger kernel would compile slowly"
+        if carried_stage(a.stages + b.stages):
+            return "attention is taken in blocks of keys, by a kernel of its own"
         if any(build.marked(stage.body, "wanted") is not build.TRUE for stage in a.stages + b.stages):
             return "it is computed only where it is wanted"
         alignment = self.partition.alignment(a, b)

@@ -96,9 +96,10 @@ class _Machine:
                 case ir.If(condition, inner):
                     self.run(inner, active & self._defined(condition, "a branch"))
                 case ir.For(var, start, stop, inner):
-                    for trip in range(int(self._index(start)), int(self._index(stop))):
+                    first, end = self._index(start), self._index(stop)
+                    for trip in range(first.min(), end.max()):
                         self.values[var] = trip
-                        self.run(inner, active)
+                        self.run(inner, active & (first <= trip) & (trip < end))
                 case ir.Barrier():
                     self._require_all("a barrier")
                     self.period += 1
@@ -108,7 +109,8 @@ class _Machine:
                     raise CompilerError(f"a GPU has no {type(statement).__name__}")
 
     def _require_all(self, what: str) -> None:
-        if not self._active.all():
+        by_block = self._active.reshape(-1, self.block_size)
+        if (by_block.any(1) > by_block.all(1)).any():
             raise CompilerError(f"some threads do not reach {what}")
 
     def _defined(self, node: Expr, use: str) -> Array:

@@ -59,6 +59,16 @@ def exp(x: Expr) -> Expr:
     return bitcast(select(is_small, lowered, bitcast(y, _I32)), _F32)
 
 
+def decay(x: Expr) -> Expr:
+    """As `exp`, whose scale is 0 at the clamp."""
+    x = apply("max", x, -87.3)
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER + 126)
+    n = apply("sub", shifted, _ROUNDER + 126)
+    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    scale = bitcast(apply("shl", bitcast(shifted, _I32), 23), _F32)
+    return apply("mul", _polynomial(r, [2 * c for c in (1, 1, *_EXP)]), scale)
+
+
 def log(x: Expr) -> Expr:
     """`n * ln(2) + log(1 + f)` with `1 + f` between the square roots of 1/2 and 2."""
     # A subnormal's bits, as an integer, are its value over 2**-149.
@@ -124,5 +134,5 @@ def cos(x: Expr) -> Expr:
     return _sine(x, 0.5, "cos")
 
 
-INLINE: dict[str, Callable[..., Expr]] = {f.__name__: f for f in (exp, log, log1p, tanh, erf, sin, cos)}
+INLINE: dict[str, Callable[..., Expr]] = {f.__name__: f for f in (exp, decay, log, log1p, tanh, erf, sin, cos)}
 INLINE["pow"] = power

@@ -14,6 +14,7 @@ from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Program, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
+    carried_stage,
     consumers_of,
     estimate,
     has_conditions,
@@ -94,6 +95,7 @@ def _chains(program: Program) -> dict[Tensor, _Chain]:
         if isinstance(stage, Stage) and stage.reducer is None:
             cost, streams = instructions(stage.body) - _half_casts(stage.body), 0
             finishes = bool(switch_axes(stage))  # it is cheap only while its own axes are unrolled
+            finishes |= carried_stage(stage.operands) is not None
             for operand in stage.operands:
                 private, alike = len(consumers[operand]) == 1, operand.size is stage.size
                 if private and operand in chains:

@@ -14,7 +14,7 @@ from einfuse._rewrite.affine import affine_of
 from einfuse._rewrite.compressed import is_compressed
 from einfuse._rewrite.rewriter import Form, Rewriter, as_written
 from einfuse._tensor.contraction import columns_of, contraction_of, unwidened
-from einfuse._tensor.ir import Program, Stage, Tensor
+from einfuse._tensor.ir import Program, Reducer, Stage, Tensor
 from einfuse._tensor.patterns import axes_in, consumers_of, has_conditions, instructions
 
 _CHEAP = 10  # instructions, of which the tests of a padding take most
@@ -35,20 +35,18 @@ def separate_operands(program: Program, stays_narrow: Callable[[DType], bool]) -
         read = rewriter.define(Stage(stage.name + "_operand", tuple(position), value, origins=stage.origins))
         return build.cast(Form(tuple(position), read).at(list(position.values())), operand.dtype)
 
-    def rule(_: Stage, stage: Stage) -> Form | None:
-        if stage.reducer is None or any(axis.extent.lo == 0 for axis in stage.reduce_axes):
+    def stays(factor: Expr, stage: Stage) -> bool:
+        return is_compressed(factor, stage) or (stays_narrow(DType.INT8) and _is_centered(factor))
+
+    def rule(_: Stage, given: Stage) -> Form | None:
+        if given.reducer in (None, Reducer.SCALED_SUM) or any(axis.extent.lo == 0 for axis in given.reduce_axes):
             return None
-        given, stage = stage, _with_rising_taps(stage)
-        if isinstance(stage.body, Op) and stage.body.name == "mul":
-            factors = [
-                x
-                if x.args and (is_compressed(x, stage) or (stays_narrow(DType.INT8) and _is_centered(x)))
-                else separated(x, stage)
-                for x in stage.body.args
-            ]
-            body = build.apply("mul", *factors)
-        else:
-            body = separated(stage.body, stage)
+        stage = _with_rising_taps(given)
+        term = build.unmarked(stage.body)
+        is_product = isinstance(term, Op) and term.name == "mul"
+        operands = [x for x in term.args if x.args and not stays(x, stage)] if is_product else [term]
+        moved = {x: new for x in operands if (new := separated(x, stage)) is not x}
+        body = Mapper({}, known=moved).expr(stage.body) if moved else stage.body
         return None if body is given.body else rewriter.keep(stage.with_body(body))
 
     return rewriter.run(rule)

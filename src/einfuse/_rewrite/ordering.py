@@ -17,7 +17,7 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, reads_in
 from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._target.gpu import AnyTarget
-from einfuse._tensor.ir import Program, Reducer, Stage, Tensor, indices_of, tensor_of
+from einfuse._tensor.ir import Decide, Program, Reducer, Stage, Tensor, indices_of, tensor_of
 from einfuse._tensor.patterns import TYPICAL_SIZE, axes_in, consumers_of, estimate
 
 _GAIN_FOR_A_PRODUCT, _GAIN_FOR_A_CHAIN = 1.5, 4  # an order that the program spelt out changes only for a large gain
@@ -38,7 +38,7 @@ class _Step:
     kept: tuple[Axis, ...]
 
 
-def order_products(program: Program, target: AnyTarget) -> Program:
+def order_products(program: Program, target: AnyTarget, decide: Decide) -> Program:
     rewriter, consumers = Rewriter(program), consumers_of(program.tensors)
     results, private = {output.tensor for output in program.outputs}, set[Tensor]()
 
@@ -46,11 +46,12 @@ def order_products(program: Program, target: AnyTarget) -> Program:
         if stage.reducer is not Reducer.SUM:
             return None
         chain = _Chain(stage, private)
-        steps = chain.better_order(target)
-        form = steps and chain.rebuilt(steps, rewriter)
+        steps = chain.cheapest_steps()
+        is_taken = steps and decide("order", chain.links, int(chain.gains_by(steps, target)), (0, 1))
+        form = chain.rebuilt(steps, rewriter) if is_taken else None
         if len(consumers[old]) == 1 and old not in results:
             private.update(map(tensor_of, reads_in(form.value)) if form else [stage])
-        return form or None
+        return form
 
     return rewriter.run(rule)
 
@@ -86,12 +87,8 @@ class _Chain:
         uses = sum(read.source in factor.sources for factor in _factors(reader.body))
         return is_sum and is_plain and uses == 1 and len(self.factors) + waiting < _MOST_FACTORS
 
-    def better_order(self, target: AnyTarget) -> list[_Step]:
-        """Empty if the present one is good enough."""
-        is_chain = len(self.links) > 1
-        if len(self.factors) < 3 - is_chain or not self._is_in_range_apart():
-            return []
-        steps, stage = self._steps(), self.stage
+    def gains_by(self, steps: Sequence[_Step], target: AnyTarget) -> bool:
+        stage = self.stage
 
         def cycles(axes: Sequence[Axis], kept: Sequence[Axis], products: int, size: int) -> float:
             points, stored = (prod(estimate(axis.extent, size) for axis in group) for group in (axes, kept))
@@ -102,10 +99,10 @@ class _Chain:
             now = sum(cycles(link.all_axes, link.axes, _products_a_point(link), size) for link in self.links)
             return now / sum(cycles(step.axes, step.kept, 1, size) for step in steps)
 
-        if not is_chain:
-            return steps if max(gain(TYPICAL_SIZE), gain(_CORNERS[1])) >= _GAIN_FOR_A_PRODUCT else []
+        if len(self.links) == 1:
+            return max(gain(TYPICAL_SIZE), gain(_CORNERS[1])) >= _GAIN_FOR_A_PRODUCT
         is_safe = all(gain(size) >= len(self.links) / len(steps) for size in _CORNERS)
-        return steps if is_safe and gain(TYPICAL_SIZE) >= _GAIN_FOR_A_CHAIN else []
+        return is_safe and gain(TYPICAL_SIZE) >= _GAIN_FOR_A_CHAIN
 
     def _is_in_range_apart(self) -> bool:
         """If an axis may be empty, a factor may never have been read, and so need not have been in range."""
@@ -115,7 +112,10 @@ class _Chain:
             for index, extent in zip(read.indices, tensor_of(read).shape, strict=True)
         )
 
-    def _steps(self) -> list[_Step]:
+    def cheapest_steps(self) -> list[_Step]:
+        """Empty if there is no choice."""
+        if len(self.factors) + len(self.links) < 4 or not self._is_in_range_apart():
+            return []
         own, result, steps = list(map(axes_in, self.factors)), self.stage.axes, list[_Step]()
         idle = set(self.axes).difference(result, *own)  # terms repeat along these, and the last step counts them
         live = list(range(len(own)))

@@ -129,10 +129,11 @@ def _where_possible(claim: Index, axis: Axis, span: Span, outputs: Mapping[Axis,
     atom = next(atom for atom in claim.atoms() if axis in atom.vars)
     slope, rest = claim.separate(atom)
     size = ONE if atom is axis else atom.b if isinstance(atom, FloorDiv) and atom.a is axis.index else ZERO
-    if not slope.value or not size.value or axis in rest.vars or (interval := _interval(rest, outputs)) is None:
+    is_signed = (slope.lo > 0 or slope.hi < 0) and _is_of_sizes(slope)
+    if not is_signed or not size.value or axis in rest.vars or (interval := _interval(rest, outputs)) is None:
         return span
     start, end = span.start, span.start + span.extent
-    if slope.value > 0:
+    if slope.lo > 0:
         start = minimum(maximum(start, ceil_div(-interval.last, slope) * size), end)
     else:
         end = maximum(minimum(end, (interval.last // -slope + 1) * size), start)

@@ -7,7 +7,7 @@ from einfuse._expr.build import cost_of
 from einfuse._expr.index import Axis, Index, Size, product
 from einfuse._expr.memo import remembered
 from einfuse._expr.scalar import Expr, NonNeg, Op, When, postorder
-from einfuse._tensor.ir import Stage, Tensor
+from einfuse._tensor.ir import Reducer, Stage, Tensor
 
 TYPICAL_SIZE = 64
 _LARGE = 1 << 13
@@ -70,6 +70,11 @@ def switch_axes(stage: Stage) -> list[Axis]:
     if instructions(stage.body) <= _CHEAP_CHOICE:
         return []
     return [axis for axis in stage.axes if axis in tested and 0 < (axis.extent.value or 0) <= _LONGEST_SWITCH]
+
+
+def carried_stage(stages: Iterable[Tensor]) -> Stage | None:
+    """The one among them that carries an online softmax from block to block."""
+    return next((x for x in stages if isinstance(x, Stage) and x.reducer is Reducer.SCALED_SUM), None)
 
 
 def consumers_of(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:

@@ -38,7 +38,10 @@ def test_each_rule(name, target):
     assert sign in "".join(kernel.schedule for kernel in run.module.kernels)
 
 
-@pytest.mark.parametrize(("name", "launches"), [("attention", 1), ("average pool", 1), ("softmax", 1), ("long sum", 2)])
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [("attention", 1), ("long attention", 1), ("average pool", 1), ("softmax", 1), ("long sum", 2)],
+)
 def test_launches(name, launches):
     assert len(modelled(CASES[name][0]).module.kernels) == launches
 

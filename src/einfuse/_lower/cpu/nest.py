@@ -59,7 +59,7 @@ from einfuse._lower.storage import Storage, Storages, element_of, power_of_two_a
 from einfuse._schedule.nest import Block, Kind, Loop, Nest, Site
 from einfuse._schedule.regions import Span, Spans, regions_inside, whole, with_terms
 from einfuse._target.cpu import Target
-from einfuse._tensor.ir import Tensor
+from einfuse._tensor.ir import Reducer, Tensor
 from einfuse._tensor.patterns import is_long_chain
 
 Loops = tuple[Loop, ...]
@@ -229,7 +229,16 @@ class _Lowering:
             if at.body is identity:
                 return []
             total = accumulators[0].total
-            return [_assign(holding(at, at.register), total, combined(reducer, total, at.body), masked=across)]
+
+            def assign(value: Expr) -> list[Statement]:
+                return [_assign(holding(at, at.register), total, value, masked=across)]
+
+            if reducer is not Reducer.SCALED_SUM:
+                return assign(combined(reducer, total, at.body))
+            # Combining takes an exponential, which a first term does without. Often it is the only one.
+            is_later = TRUE if across else build.less(0, sum((span.start for span in at.spans[stage.rank :]), ZERO))
+            later = guarded(is_later, lambda: assign(self._arithmetic.expr(reducer.combine(total, at.body))))
+            return later + guarded(build.apply("not", is_later), lambda: assign(at.body))
 
         def statements() -> list[Statement]:
             inside = frame._replace(in_registers=True, register=ZERO)

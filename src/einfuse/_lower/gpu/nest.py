@@ -33,6 +33,7 @@ from einfuse._lower.storage import Storage, Storages, element_of
 from einfuse._schedule.gpu.limits import SHARED_ALIGNMENT, accumulator_loops, sums_in_place
 from einfuse._schedule.gpu.placement import Claims, Level, Placed, is_shared, place
 from einfuse._schedule.nest import Block, Kind, Nest
+from einfuse._schedule.regions import with_terms
 from einfuse._target.gpu import Gpu
 
 _MOST_BANKS_IN_REGISTERS = 16  # more would cost a processor some of its resident threads
@@ -52,7 +53,7 @@ def _scratch(placed: Placed) -> Storage:
     block = placed.block
     # The placeholders are unbounded, because a guarded read may fall outside the stage.
     axes = tuple(Axis(f"at{place}", ONE * (1 << 62)) for place in range(block.stage.rank))
-    strides, size = block.strides([span.extent for span in placed.tile])
+    strides, size = block.strides(placed.room)
     formula = sum(((x.index - span.start) * n for x, span, n in zip(axes, placed.tile, strides, strict=True)), ZERO)
     for axis in placed.virtual:
         formula, size = formula + axis.index * size, size * axis.extent
@@ -156,9 +157,24 @@ class _Lowering:
             first, fetch, publish, storages = self._pipeline(doubled, var, storages)
             body = self._guests([guest for guest in level.guests if not guest.block.doubled], storages, True)
             body = fetch + body + rest(storages, True) + publish
-            return [*first, For(var, ZERO, var.extent, body, self._unrolls(placed, levels))]
+            return [*first, For(var, *self._trips(placed, level, var), body, self._unrolls(placed, levels))]
 
         return statements
+
+    def _trips(self, placed: Placed, level: Level, var: Axis) -> tuple[Index, Index]:
+        """A whole reduction axis leaves out what is skippable, where all the threads of a block would agree."""
+        block = placed.block
+        axis = block.find(level.name).axis
+        if (
+            level.reduces
+            and level.guests
+            and placed.point[axis] is var.index
+            and not any(x.block.doubled for x in level.guests)
+        ):
+            span = with_terms(block, placed.box)[axis]
+            if (span.start + span.extent).vars.union(span.start.vars).isdisjoint([*self.threads, *placed.virtual]):
+                return span.start, span.start + span.extent
+        return ZERO, var.extent
 
     def _unrolls(self, placed: Placed, levels: Levels) -> bool:
         """The nearest pragma around the stage decides for loops that no step has marked."""

@@ -70,7 +70,7 @@ def shared_bytes(placement: Placement) -> int:
 
 
 def _elements(placed: Placed) -> int:
-    size = placed.block.strides([span.extent for span in placed.tile])[1]
+    size = placed.block.strides(placed.room)[1]
     if size.value is None:
         raise ScheduleError(f"{placed.block.name} would hold {size} elements; on a GPU that must be a number")
     return size.value

@@ -15,6 +15,7 @@ from einfuse._schedule.regions import Span, Spans, Use, fixed_box, regions_insid
 
 _THREAD_KINDS = (Kind.THREAD_X, Kind.THREAD_Y, Kind.THREAD_Z)
 _MOST_WALKS = 3
+_LONGEST_BOUND = 1 << 12
 Claims = tuple[Index, ...]  # each must not be negative
 
 
@@ -53,6 +54,11 @@ class Placed:
     @property
     def tile(self) -> Spans:
         return self.box[: self.block.stage.rank]
+
+    @property
+    def room(self) -> list[Index]:
+        """The extents of its scratch: those of its tile, or where one is symbolic but short, the most it can be."""
+        return [as_index(x.extent.hi) if x.extent.hi <= _LONGEST_BOUND else x.extent for x in self.tile]
 
     @property
     def output_vars(self) -> set[Var]:

@@ -1,5 +1,6 @@
 """Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives several."""
 
+from einfuse._backends.cpu.schedule.attention import schedule_attention
 from einfuse._backends.cpu.schedule.one_row import row_count, with_one
 from einfuse._backends.cpu.schedule.phases import LONG_ROW, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
@@ -13,6 +14,7 @@ from einfuse._schedule.steps import Step, replay
 from einfuse._target.cpu import Target
 from einfuse._tensor.contraction import product_of
 from einfuse._tensor.kernel import Kernel
+from einfuse._tensor.patterns import carried_stage
 
 
 def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
@@ -53,7 +55,7 @@ def _wants_phases(kernel: Kernel, threads: int) -> Index:
     if not kernel.shared:
         return ONE
     aligned = [stage for stage in kernel.stages if stage.name in kernel.aligned]
-    if threads == 1 or any(map(product_of, aligned)):
+    if threads == 1 or carried_stage(aligned) or any(map(product_of, aligned)):
         return ZERO
     rows, length = product(aligned[-1].shape[: kernel.shared]), ZERO
     for stage in aligned:
@@ -70,7 +72,9 @@ def _schedule_fused(script: Script) -> None:
     reductions = [stage for stage in aligned if stage.reducer is not None]
     contractions = [found for stage in reductions if (found := product_of(stage))]
     alike = len({(found.rows, found.batch) for found in contractions}) == 1
-    if one_shape and alike and len(contractions) == len(reductions) <= 2:
+    if carried := carried_stage(aligned):
+        schedule_attention(script, carried)
+    elif one_shape and alike and len(contractions) == len(reductions) <= 2:
         schedule_product(script, kernel.aligned, attached)
     elif one_shape and not contractions and not attached:
         schedule_root(script, kernel.aligned)

@@ -35,33 +35,31 @@ def schedule_rows(script: Script, shared: int) -> None:
         batch_site = loops.site if axis in model.batch else batch_site
     site = loops.site
     assert site is not None
-    for names in reversed(_clusters(script)):
-        tile = tile_for(script, names, extents[names[-1]])
-        own = loops if names[-1] == leader else Loops(script, names[-1])
-        if own is not loops:
+    for names in reversed(clusters_of(script)):
+        if names[-1] != leader:
             script.place(names[-1], site, shared)
-        packs, weights = [], {}
-        for name in names:
-            if contraction := product_of(script.stage(name)):
-                rows = prod(extents_of(script.stage(name))[axis] for axis in contraction.rows)
-                made = pack_panels(script, name, contraction, tile, rows)
-                packs += [] if contraction.has_weights else made
-                if (
-                    contraction.has_weights
-                    and extents[name][-1] < extents_of(script.stage(name))[script.stage(name).rank - 1]
-                ):
-                    weights[name] = (contraction, made)
-        if any(product_of(kernel_stage) for kernel_stage in kernel.stages if kernel_stage.name in names):
-            cut_vector(own, tile)
-            open_tiles(own, tile)
-        else:
-            open_tiles(own, tile)
-            cut_vector(own, tile)
-        fill_tile(own, tile, names[:-1])
-        for name, (contraction, made) in weights.items():
-            prefetch_panels(script, name, made, tile, *turn_of(script.stage(name), contraction, tile, extents[name]))
-        for pack in packs:
+        own = loops if names[-1] == leader else Loops(script, names[-1])
+        for pack in schedule_cluster(script, names, own, extents[names[-1]]):
             _place_pack(script, pack, batch_site, site)
+
+
+def schedule_cluster(script: Script, names: Sequence[str], loops: Loops, extents: Sequence[int]) -> list[str]:
+    """Makes the rest of the last stage's `loops`, over these extents. Returns the packs that are still to be placed."""
+    tile, packs, weights = tile_for(script, names, extents), [], {}
+    products = {name: roles for name in names if (roles := product_of(script.stage(name)))}
+    for name, roles in products.items():
+        whole = extents_of(script.stage(name))
+        made = pack_panels(script, name, roles, tile, prod(whole[axis] for axis in roles.rows))
+        if not roles.has_weights:
+            packs += made
+        elif extents[roles.column] < whole[roles.column]:
+            weights[name] = made
+    for make in (cut_vector, open_tiles) if products else (open_tiles, cut_vector):
+        make(loops, tile)
+    fill_tile(loops, tile, names[:-1])
+    for name, made in weights.items():
+        prefetch_panels(script, name, made, tile, *turn_of(script.stage(name), products[name], tile, extents))
+    return packs
 
 
 def _place_pack(script: Script, name: str, batch_site: Site | None, block_site: Site) -> None:
@@ -71,7 +69,7 @@ def _place_pack(script: Script, name: str, batch_site: Site | None, block_site: 
     schedule_at(script, name, site)
 
 
-def _clusters(script: Script) -> list[list[str]]:
+def clusters_of(script: Script) -> list[list[str]]:
     """Each stage, after the reduction that it alone finishes, if there is one: they share a register tile."""
     nest, clusters = script.nest, {}
     for block in nest.blocks:

@@ -48,7 +48,9 @@ def tile_for(script: Script, names: Sequence[str], extents: Sequence[int]) -> Ti
         if roles := product_of(stage):
             return contraction_tile(script, stage, roles, extents)
     if reductions:
-        return _reduction_tile(script, reductions[0], [*extents, *extents_of(reductions[0])[reductions[0].rank :]])
+        return _reduction_tile(
+            script, reductions[0], [*extents[: reductions[0].rank], *extents_of(reductions[0])[reductions[0].rank :]]
+        )
     return _elementwise_tile(script, stages, extents)
 
 

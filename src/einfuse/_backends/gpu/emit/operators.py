@@ -7,7 +7,7 @@ from einfuse._expr.scalar import Const, Op
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_FUNCTIONS = {"abs": "fabs", "round": "rint", "rem": "fmod"}
+_FUNCTIONS = {"abs": "fabs", "decay": "exp", "round": "rint", "rem": "fmod"}
 _BUILTINS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 

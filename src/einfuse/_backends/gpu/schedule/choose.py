@@ -15,7 +15,7 @@ from einfuse._schedule.steps import Inline, Rfactor, runnable
 from einfuse._target.gpu import WARP, Gpu
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel
-from einfuse._tensor.patterns import estimate, instructions, points
+from einfuse._tensor.patterns import carried_stage, estimate, instructions, points
 
 _CHEAP = 12  # instructions that cost less than a trip through memory
 _MOST_REPEATED = 128  # instructions for each element, counting every time that it is read
@@ -32,6 +32,8 @@ def gpu_schedules(kernel: Kernel, gpu: Gpu) -> list[Variant]:
 
 
 def needs_two_phases(kernel: Kernel, gpu: Gpu) -> Index:
+    if kernel.shared and carried_stage(kernel.stages):
+        return ZERO
     draft = GpuDraft(kernel, gpu, {})
     draft.inlined = _inlined(draft, ())
     return functools.reduce(maximum, (_is_long(draft, stage) for stage in kernel.stages), ZERO)
@@ -63,6 +65,8 @@ def _together(draft: GpuDraft) -> None:
     kernel, shared = draft.kernel, draft.kernel.shared
     if not shared or not draft.choose(kernel.aligned[-1], "one launch", (True, False), True):
         raise ScheduleError("there is no loop to share")
+    if carried_stage(kernel.stages):
+        return schedule_chain(draft, _clusters(draft, list(draft.nest.by_name)), shared)
     products = [name for name in kernel.aligned if row_axes(draft.stage(name))]
     if products and all(draft.stage(name).rank == shared for name in kernel.aligned):
         raise ScheduleError("a product and its epilogue are one launch anyway")
@@ -73,9 +77,8 @@ def _together(draft: GpuDraft) -> None:
     for cluster in _clusters(draft, [x.name for x in kernel.stages if x.name not in (*names, *draft.inlined)]):
         _alone(draft, cluster, is_plain=False)
     if products:
-        schedule_chain(draft, _clusters(draft, names), shared)
-    else:
-        schedule_rows(draft, names, shared)
+        return schedule_chain(draft, _clusters(draft, names), shared)
+    return schedule_rows(draft, names, shared)
 
 
 def _apart(draft: GpuDraft, in_two_phases: bool, is_plain: bool = False) -> None:

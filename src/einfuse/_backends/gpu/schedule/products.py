@@ -11,7 +11,7 @@ from math import prod
 
 from einfuse._backends.gpu.schedule.draft import GpuDraft, power_of_two
 from einfuse._backends.gpu.schedule.fetch import fetch
-from einfuse._backends.gpu.schedule.tiles import Tile, cycles, tiles_for
+from einfuse._backends.gpu.schedule.tiles import BlockTile, cycles, tiles_for
 from einfuse._backends.script import depth_of, extents_of
 from einfuse._base.errors import ScheduleError
 from einfuse._schedule.gpu.tensor_cores import DEPTH, QUAD, half_factors
@@ -60,7 +60,7 @@ def schedule_product(draft: GpuDraft, core: str, host: str | None) -> bool:
     return True
 
 
-def tile_product(draft: GpuDraft, core: str, host: str, rows: list[int], tile: Tile, is_alone: bool) -> list[str]:
+def tile_product(draft: GpuDraft, core: str, host: str, rows: list[int], tile: BlockTile, is_alone: bool) -> list[str]:
     """Returns the host's loops over tiles; the last two are those of rows and of columns.
 
     If it `is_alone` in its launch, it has virtual threads and may have double buffers.
@@ -86,7 +86,7 @@ def tile_product(draft: GpuDraft, core: str, host: str, rows: list[int], tile: T
 
 
 def _spread_over_threads(
-    draft: GpuDraft, host: str, rows: list[int], tile: Tile, is_alone: bool
+    draft: GpuDraft, host: str, rows: list[int], tile: BlockTile, is_alone: bool
 ) -> tuple[list[str], Site]:
     columns = draft.loop_names(host, [draft.stage(host).rank - 1])
     row = draft.cut(host, draft.loop_names(host, rows), tile.rows // tile.runs[0], tile.threads[0], tile.runs[0])
@@ -97,7 +97,7 @@ def _spread_over_threads(
     return [*others, row[0], column[0]], Site(host, column[2])
 
 
-def _spread_over_warps(draft: GpuDraft, host: str, rows: list[int], tile: Tile, _: bool) -> tuple[list[str], Site]:
+def _spread_over_warps(draft: GpuDraft, host: str, rows: list[int], tile: BlockTile, _: bool) -> tuple[list[str], Site]:
     """As tensor cores hold their totals: a row for each quad of threads, and two columns for each of its members."""
     columns = draft.loop_names(host, [draft.stage(host).rank - 1])
     row = draft.cut(host, draft.loop_names(host, rows), tile.threads[0], tile.rows, WARP // QUAD)
@@ -109,7 +109,9 @@ def _spread_over_warps(draft: GpuDraft, host: str, rows: list[int], tile: Tile, 
     return [*others, row[0], column[0]], Site(host, lanes)
 
 
-def _fetch_operands(draft: GpuDraft, core: str, site: Site, row: int, tile: Tile, depth: int, doubles: bool) -> None:
+def _fetch_operands(
+    draft: GpuDraft, core: str, site: Site, row: int, tile: BlockTile, depth: int, doubles: bool
+) -> None:
     """Tensor cores take pairs of terms, and threads take runs of rows and of columns; those are innermost in a tile."""
     copies: list[str] = []
     while reads := [read for read in reduced_reads(draft.stage(core)) if read.source.name not in copies]:

@@ -17,7 +17,7 @@ _LONGEST_RUN = 4
 
 
 @dataclass(frozen=True)
-class Tile:
+class BlockTile:
     """Each thread holds `rows` x `columns` totals. On tensor cores, `threads` counts warps of 8 x 4 threads."""
 
     threads: Threads
@@ -49,16 +49,16 @@ class Tile:
         )
 
 
-def tiles_for(gpu: Gpu, element_bytes: int, on_tensor_cores: bool) -> list[Tile]:
+def tiles_for(gpu: Gpu, element_bytes: int, on_tensor_cores: bool) -> list[BlockTile]:
     if on_tensor_cores:
         shapes = itertools.product(((2, 4), (2, 2), (1, 4), (4, 1)), (2, 4, 8), (2, 4, 8))
-        return [Tile(warps, rows, columns, True) for warps, rows, columns in shapes]
+        return [BlockTile(warps, rows, columns, True) for warps, rows, columns in shapes]
     sides = (1, 2, 4, 8) if element_bytes <= 4 else (1, 2, 4)
     fitting = [threads for threads in _THREADS if threads[0] * threads[1] <= gpu.most_threads]
-    return [Tile(*shape) for shape in itertools.product(fitting, sides, sides)]
+    return [BlockTile(*shape) for shape in itertools.product(fitting, sides, sides)]
 
 
-def cycles(tile: Tile, gpu: Gpu, batch: int, rows: int, columns: int, depth: int) -> float:
+def cycles(tile: BlockTile, gpu: Gpu, batch: int, rows: int, columns: int, depth: int) -> float:
     """Blocks on one processor hide each other's waits, but share its arithmetic and its way to memory."""
     blocks = parts(batch * parts(rows, tile.height) * parts(columns, tile.width), gpu.processors)
     threads, loads = tile.block[0] * tile.block[1], (tile.rows + tile.columns) * _CYCLES_A_SHARED_LOAD
