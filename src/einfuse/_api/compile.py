@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from einfuse._api.boundary_module import with_boundary
 from einfuse._api.load import module_of, module_type
 from einfuse._api.module import Module
 from einfuse._api.sources import Scheduled, Shapes, Source, Values, open_source
@@ -64,7 +65,7 @@ def compile(
         module = compile_module(source, shapes, with_state(settings, state))
         if records is not None and module._executable and (module.records.stale or not module.records.hits):
             warnings.warn(describe_use(module.records, records), stacklevel=2)
-        return module
+        return with_boundary(module)
     if shapes or state or records is not None:
         raise InputError("a Schedule takes its shapes when it is made, and uses no records or state")
     with compiling():

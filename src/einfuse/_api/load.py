@@ -2,6 +2,7 @@
 
 import os
 
+from einfuse._api.boundary_module import with_boundary
 from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import UnsupportedError
@@ -27,7 +28,7 @@ def load(path: str | os.PathLike[str] | bytes) -> Module:
             f"{'the module' if isinstance(path, bytes) else path} was compiled for a processor with "
             f"{', '.join(missing)}, which this one lacks; compile the model here, or for a target that both have"
         )
-    return module_of(program, weights)
+    return with_boundary(module_of(program, weights))
 
 
 def module_of(program: HostProgram | Plan, weights: Array) -> Module:

@@ -74,7 +74,7 @@ def open_source(source: object, target: AnyTarget | None = None, fed: tuple[str,
 
 def _file(path: Path, target: AnyTarget | None, fed: tuple[str, ...]) -> Source:
     try:
-        if path.suffix.lower() == ".onnx":
+        if path.suffix.lower() in (".onnx", ".ort"):
             return _onnx(path.absolute(), file_digest(path), target, fed)
         if path.suffix.lower() == ".pb":
             return _tensorflow(path.absolute(), file_digest(path))

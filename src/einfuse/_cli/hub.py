@@ -15,7 +15,9 @@ def download(name: str) -> Path:
     repo, file = "/".join(parts[:2]), PurePosixPath(*parts[2:])
     path = _fetch(repo, file)
     if path.suffix.lower() == ".onnx":
-        for location in _external_data(path):
+        from einfuse._frontends.onnx.external import external_locations
+
+        for location in external_locations(path):
             _fetch(repo, file.parent / location)
     return path
 
@@ -29,12 +31,3 @@ def _fetch(repo: str, file: PurePosixPath) -> Path:
         return Path(hf_hub_download(repo, str(file)))
     except Exception as error:  # the hub's errors and those of its HTTP clients share no narrower base
         raise InputError(f"cannot download {file} from {repo}: {' '.join(str(error).split())}") from None
-
-
-def _external_data(path: Path) -> list[PurePosixPath]:
-    """Locations outside the model's folder are left for the importer to refuse."""
-    from einfuse._frontends.onnx.files import read_model
-
-    entries = (entry for tensor in read_model(path).graph.initializer for entry in tensor.external_data)
-    locations = {PurePosixPath(entry.value) for entry in entries if entry.key == "location"}
-    return sorted(x for x in locations if not x.is_absolute() and ".." not in x.parts and str(x) != path.name)

@@ -237,7 +237,9 @@ class Lookup(Atom):
         self.vars, self.lookups = self.value.vars | self.extent.vars, frozenset([self])
 
     def __repr__(self) -> str:
-        return f"checked({self.value}, {self.extent})"
+        """A chain of lookups, as in a search, would take exponential text."""
+        inner = sum(any(index.lookups for index in node.indices) for node in postorder([self.value]))
+        return f"checked({self.value if inner < 4 else '...'}, {self.extent})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lookup, (self.value, self.extent)

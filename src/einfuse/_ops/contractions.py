@@ -1,4 +1,4 @@
-"""Sums of products. The body of each reduction is exactly a product of two reads."""
+"""Sums of products."""
 
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
@@ -40,3 +40,16 @@ def gemm(g: Builder, a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1.0,
     if c is None or beta == 0:
         return y
     return elementwise_onto(g, "bias", lambda value, bias: add(value, _scaled(bias, beta)), y, c)
+
+
+def squared_distances(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    """Between each row of `a` and each of `b`. Expanding the square would lose the digits of near pairs."""
+    check_rank(a, 2, 2)
+    check_rank(b, 2, 2)
+    depth = g.equate(a.shape[1], b.shape[1], "cannot compare rows of length {} with rows of length {}")
+
+    def term(i: Shape, k: Shape) -> Expr:
+        difference = build.apply("sub", a[i[0], k[0]], b[i[1], k[0]])
+        return mul(difference, difference)
+
+    return g.reduce("distances", [a.shape[0], b.shape[0]], [depth], Reducer.SUM, term)

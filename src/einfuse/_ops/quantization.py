@@ -96,11 +96,15 @@ def quantize(g: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: D
     return round_to(g, elementwise_onto(g, "steps", div, cast(g, x, scale.dtype), scale), zero, dtype)
 
 
-def dynamic_quantize(g: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` as uint8 over its own range, widened to include 0; and the scale and the zero."""
+def dynamic_quantize(g: Builder, x: Tensor, kept: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8 over its own range, widened to include 0; and the scale and the zero.
+
+    Each place along the first `kept` axes has a range of its own.
+    """
 
     def extreme(reducer: Reducer) -> Tensor:
-        found = reshape(g, reductions.reduce(g, x, range(x.rank), reducer), [])
+        found = reductions.reduce(g, x, range(kept, x.rank), reducer)
+        found = found if kept else reshape(g, found, [])
         return elementwise(g, "range", lambda value: build.apply(reducer.value, value, 0), found)
 
     def step(low: Expr, high: Expr) -> Expr:

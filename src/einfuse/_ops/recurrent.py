@@ -14,6 +14,7 @@ from einfuse._ops.broadcast import cast, widen
 from einfuse._ops.builder import Builder, check_rank
 from einfuse._ops.control import loop
 from einfuse._ops.generators import full
+from einfuse._ops.quantization import dequantize, dynamic_quantize
 from einfuse._ops.scalars import add, mul, sub
 from einfuse._tensor.ir import Reducer, Shape, Tensor
 
@@ -24,7 +25,10 @@ Cell = Callable[[Gate, Sequence[Tensor]], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Layer:
-    """`bias` holds that of `w` and then that of `r`. `backward` and `activations` have an entry for each direction."""
+    """`bias` holds that of `w` and then that of `r`. `backward` and `activations` have an entry for each direction.
+
+    If it `quantizes`, what is multiplied by the weights is first rounded to bytes over its own range.
+    """
 
     x: Tensor
     w: Tensor
@@ -33,6 +37,7 @@ class Layer:
     lengths: Tensor | None
     backward: Sequence[bool]
     activations: Sequence[Sequence[Activation]]
+    quantizes: bool = False
 
 
 class _Recurrence:
@@ -61,9 +66,12 @@ class _Recurrence:
     def activate(self, which: int, i: Shape, value: Expr) -> Expr:
         return self.by_direction(i[0], [functions[which](value) for functions in self.layer.activations])
 
+    def _rounded(self, x: Tensor, kept: int) -> Tensor:
+        return dequantize(self.g, *dynamic_quantize(self.g, x, kept), x.dtype) if self.layer.quantizes else x
+
     def product(self, h: Tensor, gates: range) -> Gate:
         """`h` times the recurrent weights of some gates."""
-        units, first = self.units, gates.start * self.units
+        h, units, first = self._rounded(h, 1), self.units, gates.start * self.units
 
         def term(i: Shape, k: Shape) -> Expr:
             return mul(h[i[0], i[1], k[0]], self.r[i[0], first + i[2], k[0]])
@@ -88,7 +96,7 @@ class _Recurrence:
 
     def _projected(self, merged_gates: int) -> Tensor:
         """[direction, time, batch, gates' units], with the recurrent bias of the first `merged_gates` added too."""
-        g, x, width = self.g, widen(self.g, self.layer.x), self.gates * self.units
+        g, x, width = self.g, self._rounded(widen(self.g, self.layer.x), 0), self.gates * self.units
         shape = [self.shape[0], self.steps, self.shape[1], width]
 
         def term(i: Shape, k: Shape) -> Expr:

@@ -7,18 +7,19 @@ from typing import Literal
 
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
-from einfuse._expr.index import Index, IndexLike, as_index, minimum, product
+from einfuse._expr.index import Index, IndexLike, as_index, maximum, minimum, product
 from einfuse._expr.scalar import Expr
 from einfuse._ops.broadcast import cast, widen
 from einfuse._ops.builder import Builder, check_rank
 from einfuse._ops.convolution import add_bias, per_group
 from einfuse._ops.resize import LINEAR, Filter
-from einfuse._ops.scalars import add, clip, div, mul, number, sub
+from einfuse._ops.scalars import add, clip, div, mul, number, relu, sub
 from einfuse._ops.views import flat_index, reshape
 from einfuse._ops.windows import Window, check_windows
 from einfuse._tensor.ir import Reducer, Shape, Tensor
 
 Outside = Literal["zeros", "border", "reflection"]
+_MOST_POINTS = 1 << 12  # of a bin, along one axis
 
 
 def _reflected(coordinate: Expr, extent: Index, about_centres: bool) -> Expr:
@@ -102,28 +103,52 @@ def roi_align(
     half_pixel: bool,
     reducer: Reducer,
 ) -> Tensor:
-    """Pool `samples` squared points in each bin of each box (x1, y1, x2, y2): their mean (`SUM`) or `MAX`."""
+    """Pool `samples` squared points in each bin of each box (x1, y1, x2, y2): their mean (`SUM`) or `MAX`.
+
+    If `samples` is not positive, a bin has a point for each pixel that it spans, rounded up along each axis.
+    """
     check_rank(x, 4, 4)
     check_rank(images, 1, 1)
     count, _ = g.equate_shapes(boxes.shape, [images.shape[0], 4], "the boxes and four corners for each batch index")
     _check_not_empty(g, x, count)
     wide, boxes = widen(g, x), widen(g, boxes)
 
+    def span(box: Index, axis: int) -> tuple[Expr, Expr]:
+        """Where the first bin starts, and the length of each."""
+        start, end = (sub(mul(boxes[box, corner - axis], scale), half_pixel / 2) for corner in (1, 3))
+        length = sub(end, start) if half_pixel else build.apply("max", sub(end, start), 1)
+        return start, div(length, number(bins[axis], wide.dtype))
+
+    def points(box: Index, axis: int) -> Expr:
+        return build.const(samples, wide.dtype) if samples > 0 else relu(build.apply("ceil", span(box, axis)[1]))
+
+    def most_points(axis: int) -> Index:
+        if samples > 0:
+            return as_index(samples)
+        most = g.reduce("points", [], [count], Reducer.MAX, lambda _, k: points(k[0], axis))[()]
+        g.insist(build.apply("le", most, _MOST_POINTS), f"a box is NaN, or has bins of over {_MOST_POINTS} pixels")
+        return maximum(g.measure(relu(most)), 1)
+
     def sample(i: Shape, k: Shape) -> Expr:
-        coordinates, inside = [], []
+        coordinates, inside, exists = [], [], []
         for axis, extent in enumerate(x.shape[2:]):
-            start, end = (sub(mul(boxes[i[0], corner - axis], scale), half_pixel / 2) for corner in (1, 3))
-            length = sub(end, start) if half_pixel else build.apply("max", sub(end, start), 1)
-            step = div(length, number(as_index(bins[axis]) * samples, wide.dtype))
-            coordinate = add(start, mul(add(number(i[2 + axis] * samples + k[axis], wide.dtype), 0.5), step))
+            (start, length), point = span(i[0], axis), number(k[axis], wide.dtype)
+            offset = div(mul(add(point, 0.5), length), build.apply("max", points(i[0], axis), 1))
+            coordinate = add(add(start, mul(number(i[2 + axis], wide.dtype), length)), offset)
             inside.append(build.apply("eq", clip(coordinate, -1, number(extent, wide.dtype)), coordinate))
+            exists.append(build.TRUE if samples > 0 else build.apply("lt", point, points(i[0], axis)))
             coordinates.append(clip(coordinate, 0, number(extent - 1, wide.dtype)))
         terms = _weighted_pixels(wide, (build.lookup(images[i[0]], x.shape[0]), i[1]), coordinates, LINEAR, "border")
-        return build.select(build.all_of(inside), functools.reduce(reducer.combine, terms), 0)
+        value = build.select(build.all_of(inside), functools.reduce(reducer.combine, terms), 0)
+        return build.select(build.all_of(exists), value, reducer.identity(value.dtype))
 
-    y = g.reduce("roi_align", (count, x.shape[1], *bins), [samples] * 2, reducer, sample)
-    divisor = samples * samples if reducer is Reducer.SUM else 1
-    return g.compute("mean", y.shape, lambda i: build.cast(div(y[i], divisor), x.dtype))
+    def pooled(i: Shape) -> Expr:
+        total = mul(points(i[0], 0), points(i[0], 1))
+        value = div(y[i], total) if reducer is Reducer.SUM else y[i]
+        return build.cast(build.select(build.apply("lt", 0, total), value, 0), x.dtype)
+
+    y = g.reduce("roi_align", (count, x.shape[1], *bins), [most_points(0), most_points(1)], reducer, sample)
+    return g.compute("mean", y.shape, pooled)
 
 
 def deformable_conv(

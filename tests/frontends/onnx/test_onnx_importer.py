@@ -9,6 +9,7 @@ import pytest
 
 from einfuse._base.errors import Error, InputError, ProgramError, UnsupportedError
 from einfuse._frontends.onnx import NeedsValues, load
+from einfuse._frontends.onnx.external import external_locations
 from einfuse._tensor.interpreter import interpret
 from einfuse._tensor.ir import Stage
 
@@ -113,11 +114,12 @@ def test_nodes_may_come_in_any_order():
 
 def test_unsupported_operators_are_listed_together():
     text = """(float[4] x, int64[1] k) => (float[] y) {
-        a = SequenceAt(x, k) b = SequenceAt(a, k) c = vendor.Magic(b) y = local.f(c) unread = Optional(x) }
-        <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = SequenceLength(p) }"""
+        a = TfIdfVectorizer(x, k) b = TfIdfVectorizer(a, k) c = vendor.Magic(b)
+        y = local.f(c) unread = ImageDecoder(x) }
+        <domain: "local", opset_import: ["": 18]> f (p) => (q) { q = StringNormalizer(p) }"""
     with pytest.raises(UnsupportedError) as refusal:
         load(parse(text))
-    listed = "SequenceAt (2 nodes, first 'a'), SequenceLength (node 'q'), vendor.Magic (node 'c')"
+    listed = "StringNormalizer (node 'q'), TfIdfVectorizer (2 nodes, first 'a'), vendor.Magic (node 'c')"
     assert str(refusal.value) == f"unsupported operators: {listed}"
 
 
@@ -208,6 +210,52 @@ def test_bad_external_data(tmp_path, weighted):
     path.write_bytes(skeleton.SerializeToString())
     with pytest.raises(Error, match="outside the model's folder"):
         load(path)
+
+
+@pytest.mark.parametrize("shared", [[], ["m.data"], ["m.onnx", "m.data"]])
+def test_external_data_in_the_hugging_face_cache(tmp_path, weighted, shared):
+    """Files are links to the repository's blobs, and those may be links to blobs that all repositories share."""
+    repository = tmp_path / "hub/models--a--b"
+    folder, own, common = repository / "snapshots/1/onnx", repository / "blobs", tmp_path / "hub/blobs/ab"
+    for path in (folder, own, common):
+        path.mkdir(parents=True)
+    onnx.save(weighted, own / "m.onnx", save_as_external_data=True, location="m.data")
+    for name in ("m.onnx", "m.data"):
+        (folder / name).symlink_to(f"../../../blobs/{name}")
+        if name in shared:
+            (own / name).rename(common / name)
+            (own / name).symlink_to(f"../../blobs/ab/{name}")
+    np.testing.assert_array_equal(run(load(folder / "m.onnx"), x=[2]), np.arange(50_000) * 2)
+    (folder / "m.data").resolve().rename(tmp_path / "token")
+    (folder / "m.data").unlink()
+    (folder / "m.data").symlink_to(tmp_path / "token")
+    with pytest.raises(Error, match="outside the model's folder"):
+        load(folder / "m.onnx")
+
+
+def test_external_data_of_no_stated_length_and_in_a_subgraph(tmp_path):
+    side = "{0} = {0} () => (float[2] y) {{ y = Neg({1}) }}".format
+    model = parse(
+        f"(bool c, float[2] x) => (float[2] z) {{ z = If(c) <{side('then_branch', 'w')}, {side('else_branch', 'x')}> }}"
+    )
+    tensor = model.graph.node[0].attribute[0].g.initializer.add(name="w", dims=[2], data_type=1, data_location=1)
+    tensor.external_data.add(key="location", value="w.bin")
+    tensor.external_data.add(key="length", value="0")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    assert external_locations(tmp_path / "m.onnx") == ["w.bin"]
+    np.float32([3, 4]).tofile(tmp_path / "w.bin")
+    assert run(load(tmp_path / "m.onnx"), c=True, x=[0, 0]).tolist() == [-3, -4]
+
+
+def test_a_later_attribute_is_accepted_only_at_its_default():
+    def model(value):
+        parsed = parse(f"(float[2] x, int64[1] s) => (float[2] y) {{ y = Reshape<allowzero={value}>(x, s) }}")
+        parsed.opset_import[0].version = 13
+        return parsed
+
+    assert run(load(model(0)), x=[1, 2], s=[0]).tolist() == [1, 2]
+    with pytest.raises(Error, match="no attribute 'allowzero'"):
+        load(model(1))
 
 
 def test_long_chains_of_data_and_of_shape_arithmetic():

@@ -174,9 +174,10 @@ def test_grid_sample(mode, outside, aligned):
 
 
 @pytest.mark.parametrize("mode", ["avg", "max"])
-def test_roi_align(mode):
+@pytest.mark.parametrize("samples", [0, 2])
+def test_roi_align(mode, samples):
     body = f"""boxes = Constant<value = float[2,4] {{0.5, 1, 3, 4.5, -3, 2, 9, 3}}>() {ints("images", 1, 0)}
-        y = RoiAlign<mode="{mode}", output_height=2, output_width=3, sampling_ratio=2>(x, boxes, images)"""
+        y = RoiAlign<mode="{mode}", output_height=2, output_width=3, sampling_ratio={samples}>(x, boxes, images)"""
     check("float[2,2,h,5] x", body, {"h": 6})
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import onnx
 
 from einfuse._base.errors import ProgramError
+from einfuse._frontends.onnx.files import code_of
+from einfuse._frontends.onnx.kinds import SequenceValue, element_type
 from einfuse._frontends.onnx.node import Signature
 from einfuse._tensor.ir import Tensor
 
@@ -26,6 +28,7 @@ DEFINED_BY_FUNCTION = frozenset(
         "NegativeLogLikelihoodLoss",
         "Pack",
         "RotaryEmbedding",
+        "SequenceMap",
         "SoftmaxCrossEntropyLoss",
         "SwiGLU",
         "Unpack",
@@ -63,7 +66,8 @@ def definition(
 def _serialized_type(tensor: Tensor | None) -> bytes:
     if tensor is None:
         return b""
-    code = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
-    return bytes(
-        onnx.helper.make_tensor_type_proto(code, [extent.value for extent in tensor.shape]).SerializeToString()
-    )
+    if isinstance(tensor, SequenceValue):
+        declared = onnx.helper.make_tensor_type_proto(code_of(tensor.items.dtype), None)
+        return bytes(onnx.helper.make_sequence_type_proto(declared).SerializeToString())
+    declared = onnx.helper.make_tensor_type_proto(element_type(tensor), [extent.value for extent in tensor.shape])
+    return bytes(declared.SerializeToString())

@@ -1,4 +1,4 @@
-"""Lists the files that hold a model's external data, so that the cache can tell when they change."""
+"""Lists the files that hold a model's external data, to fetch them, and so that the cache can tell when they change."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,8 @@ import onnx
 from einfuse._frontends.onnx.files import is_beside, read_model
 
 
-def external_files(path: Path) -> list[str]:
+def external_locations(path: Path) -> list[str]:
+    """Of every tensor, in subgraphs, functions and attributes too. Any outside the folder is left for the importer."""
     locations: set[str] = set()
     pending: list[Any] = [read_model(path)]
     while pending:
@@ -20,5 +21,8 @@ def external_files(path: Path) -> list[str]:
         for field, value in message.ListFields():
             if field.message_type is not None:
                 pending += [value] if hasattr(value, "ListFields") else value
-    inside = [name for name in locations - {path.name} if isinstance(name, str) and is_beside(path, Path(name))]
-    return sorted(name for name in inside if os.path.isfile(path.parent / name))
+    return sorted(name for name in locations - {path.name} if isinstance(name, str) and is_beside(path, Path(name)))
+
+
+def external_files(path: Path) -> list[str]:
+    return [name for name in external_locations(path) if os.path.isfile(path.parent / name)]

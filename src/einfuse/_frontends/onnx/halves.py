@@ -18,7 +18,8 @@ from einfuse._tensor.ir import Constant, Tensor
 
 Results = Sequence[Tensor | None]
 # What these give depends on the type that they are given.
-_TYPED = {"BitCast", "Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike", "If", "Loop", "Scan"}
+_TYPED = {"BitCast", "Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Scan"}
+_TYPED |= {"Optional", "OptionalGetElement", "SequenceConstruct", "SequenceInsert", "SplitToSequence"}
 _TYPED |= {"QuantizeLinear", "DequantizeLinear", "DequantizePacked", "GatherBlockQuantized"}
 _KEEP_CACHES = {"Attention", "GroupQueryAttention", "MultiHeadAttention", "TensorScatter"}
 _LARGEST_SETTING = 1 << 12
@@ -35,8 +36,7 @@ class Halves:
         if not halves or self._stays_narrow(proto, list(halves.values())):
             return convert(node)
         inputs = [self._wide(halves[place]) if place in halves else x for place, x in enumerate(node.inputs)]
-        formals, declared = node.signature.inputs, node.signature.outputs
-        widened = {formals[min(place, len(formals) - 1)][1] for place in halves}
+        widened, declared = {node.signature.formal(place)[1] for place in halves}, node.signature.outputs
         return [
             self._narrow(y) if y and (not declared or declared[min(place, len(declared) - 1)] in widened) else y
             for place, y in enumerate(convert(replace(node, inputs=inputs)))

@@ -13,14 +13,19 @@ import onnx
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, NeedsValues, ProgramError, UnsupportedError
+from einfuse._frontends.boundary import value_name
 from einfuse._frontends.onnx import converters  # noqa: F401
+from einfuse._frontends.onnx.carrying import through_branch, through_codes, through_loop
 from einfuse._frontends.onnx.definitions import DEFINED_BY_FUNCTION, definition
 from einfuse._frontends.onnx.expansion import DEEPEST_NESTING, check_expansion
+from einfuse._frontends.onnx.extensions import MICROSOFT
 from einfuse._frontends.onnx.files import NIBBLES, array_of, nibbles_of, read_model
 from einfuse._frontends.onnx.graphs import check_text, domain_of, label, names_read, needed_nodes, operator_of
 from einfuse._frontends.onnx.halves import Halves
 from einfuse._frontends.onnx.inputs import declare_inputs
-from einfuse._frontends.onnx.node import CONVERTERS, Node, signature_of
+from einfuse._frontends.onnx.kinds import Coded, constant
+from einfuse._frontends.onnx.node import CONVERTERS, ML, Node, signature_of
+from einfuse._frontends.onnx.ports import input_ports, input_value, output_ports
 from einfuse._ops.builder import Builder
 from einfuse._ops.quantization import from_nibbles
 from einfuse._ops.values import DependsOnData, Values
@@ -57,15 +62,19 @@ def load(
     scope.values.update(dict.fromkeys(info.name for info in graph.input))
     nodes = importer.enter(graph, scope)
 
-    shapes = {**(shapes or {}), **{name: np.shape(array) for name, array in values.items()}}
+    ports = {info.name: input_ports(info)[0].name for info in graph.input if info.type.HasField("tensor_type")}
+    shapes = {ports.get(name, name): shape for name, shape in (shapes or {}).items()}
+    shapes |= {name: np.shape(array) for name, array in values.items()}
     inputs = declare_inputs(graph, shapes, fed)
+    given: dict[str, Tensor] = {tensor.name: tensor for tensor in inputs}
     for tensor in inputs:
-        scope.values[tensor.name] = tensor
         if tensor.name in values:
             array = np.array(values[tensor.name])
             if array.dtype != tensor.dtype.numpy:
                 raise InputError(f"input {tensor.name!r} must be {tensor.dtype}, not {array.dtype}")
-            scope.values[tensor.name] = Constant(tensor.name, array)
+            given[tensor.name] = Constant(tensor.name, array)
+    are_fed = set(map(value_name, given))
+    scope.values.update({x.name: input_value(importer.g, x, given) for x in graph.input if x.name in are_fed})
     names = [info.name for info in graph.output]
     try:
         results = importer.run(nodes, names, scope)
@@ -79,7 +88,8 @@ def load(
         wanted = {*deciding, *values, *_static_values(nodes)}
         declared = [(tensor.name, tensor.dtype, tensor.shape) for tensor in inputs]
         raise NeedsValues(str(error), [tensor.name for tensor in inputs if tensor.name in wanted], declared) from None
-    return importer.g.program(inputs, dict(zip(names, results, strict=True)))
+    outputs = [output_ports(importer.g, name, result) for name, result in zip(names, results, strict=True)]
+    return importer.g.program(inputs, {name: tensor for ports in outputs for name, tensor in ports.items()})
 
 
 def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
@@ -124,6 +134,7 @@ class _Importer:
         self.g = Builder()
         self._halves = Halves(self.g, {info.name for info in model.graph.output}) if widens_halves else None
         self._values, self._path = Values(self.g), path
+        self._ml_opset = next((entry.version for entry in model.opset_import if entry.domain == ML), 1)
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
 
     def enter(self, graph: onnx.GraphProto, scope: _Scope) -> list[onnx.NodeProto]:
@@ -150,7 +161,7 @@ class _Importer:
                 check_text([node.op_type, node.domain, *(attribute.name for attribute in node.attribute)])
                 function = self._function(node)
                 if function is None:
-                    if lack := _lack(node, opset):
+                    if lack := _lack(node, self._ml_opset if node.domain == ML else opset):
                         missing[lack] += 1
                         first.setdefault(lack, label(node).removeprefix(f"{node.op_type} "))
                 elif id(function) not in seen:
@@ -182,7 +193,7 @@ class _Importer:
         if value is None or isinstance(value, Tensor):
             return value
         with _blaming(f"initializer {name!r}"):
-            tensor = scope.values[name] = Constant(name, array_of(value, self._path))
+            tensor = scope.values[name] = constant(name, array_of(value, self._path))
         return tensor
 
     def _nibbles(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Tensor | None:
@@ -190,12 +201,12 @@ class _Importer:
         stored = scope.values[name] if name else None
         if not isinstance(stored, onnx.TensorProto) or stored.data_type not in NIBBLES:
             return None
-        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
+        axis = next((attribute.i for attribute in node.attribute if attribute.name in ("axis", "quantize_axis")), 1)
         with _blaming(f"initializer {name!r}"):
-            return from_nibbles(self.g, name, nibbles_of(stored, self._path), axis)
+            return Coded(from_nibbles(self.g, name, nibbles_of(stored, self._path), axis), stored.data_type)
 
     def _run_node(self, node: onnx.NodeProto, scope: _Scope) -> None:
-        nibbles = operator_of(node) == "DequantizeLinear"
+        nibbles = node.op_type in ("DequantizeLinear", "GatherBlockQuantized")
         inputs = [(nibbles and self._nibbles(node, name, scope)) or self._tensor(name, scope) for name in node.input]
         attributes = {
             attribute.name: scope.attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
@@ -239,7 +250,7 @@ class _Importer:
             inputs and inputs[-1] is None and domain_of(proto.domain)
         ):  # exporters list optional inputs of any version
             inputs.pop()
-        signature = signature_of(operator, scope.opset)
+        signature = signature_of(operator, self._ml_opset if proto.domain == ML else scope.opset)
         assert signature is not None
         signature.check(inputs, attributes)
         self.g.origin = scope.origin or label(proto)
@@ -258,6 +269,10 @@ class _Importer:
             outputs = CONVERTERS[operator].convert(self.g, node)
             return [outputs] if isinstance(outputs, Tensor) else outputs
 
+        if operator in ("If", "Loop"):
+            return (through_branch if operator == "If" else through_loop)(self.g, node, convert)
+        if not CONVERTERS[operator].reads_codes and any(isinstance(x, Coded) for x in inputs):
+            return through_codes(node, convert)
         return self._halves.convert(proto, node, convert) if self._halves else convert(node)
 
     def _subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
@@ -278,7 +293,9 @@ def _lack(node: onnx.NodeProto, opset: int) -> str | None:
     """How to name the operator, if it is not supported."""
     name = operator_of(node)
     if domain_of(node.domain):
-        return None if name in CONVERTERS else name
+        if node.domain == f"{MICROSOFT}.nchwc":
+            return f"{name}, whose weights were reordered for one processor; save with ORT_ENABLE_EXTENDED"
+        return None if name in CONVERTERS and signature_of(name, opset) else name
     signature = signature_of(name, opset)
     if signature is None:
         return f"{name} in opset {opset}"

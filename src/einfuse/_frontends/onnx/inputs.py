@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from einfuse._base.errors import Error, InputError, UnsupportedError
+from einfuse._base.errors import Error, InputError
 from einfuse._expr.index import Index, Size, as_index
 from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.graphs import check_text
+from einfuse._frontends.onnx.ports import input_ports
 from einfuse._tensor.ir import Input
 from einfuse._tensor.limits import check_limits
 
@@ -26,7 +27,7 @@ def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], 
     dims = [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
     check_text([*(info.name for info in (*graph.input, *graph.output)), *dims])
     constants = set(with_defaults(graph)).difference(shapes, fed)
-    infos = {info.name: info for info in graph.input if info.name not in constants}
+    infos = {port.name: port for info in graph.input if info.name not in constants for port in input_ports(info)}
     for name in shapes:
         if name not in infos:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, infos))}")
@@ -48,9 +49,6 @@ def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], 
 
 
 def _dimensions(info: onnx.ValueInfoProto, pinned: Sequence[int] | None) -> list[_Dimension]:
-    if not info.type.HasField("tensor_type"):
-        kind = (info.type.WhichOneof("value") or "missing_type").removesuffix("_type")
-        raise UnsupportedError(f"input {info.name!r}: only tensors are supported, and its type is {kind}")
     if not info.type.tensor_type.HasField("shape"):
         if pinned is None:
             raise InputError(f"the model does not give the rank of input {info.name!r}; pin its shape")

@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from einfuse._base.errors import ProgramError
-from einfuse._frontends.onnx.files import read_model
+from einfuse._frontends.onnx.files import check_format, read_model
 from einfuse._runtime.plan import Port
 
 
@@ -74,6 +74,7 @@ def _with_weights(path: Path) -> onnx.ModelProto:
 
 
 def _parsed(data: bytes) -> onnx.ModelProto:
+    check_format(data, "the model")
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import onnx
 from onnx.defs import OpSchema
 
-from einfuse._base.dtypes import Array, DType
+from einfuse._base.dtypes import Array
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Expr
-from einfuse._frontends.onnx.extensions import extension_schema
+from einfuse._frontends.onnx.extensions import EARLY, ONLY_DEFAULTS, extension_schema
 from einfuse._frontends.onnx.files import array_of
+from einfuse._frontends.onnx.kinds import Coded, Container, type_of
 from einfuse._ops.builder import Builder
 from einfuse._ops.values import Values
 from einfuse._tensor.ir import Tensor
 
 _T = TypeVar("_T")
-_TYPE_NAMES = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
+_OPTIONAL = OpSchema.FormalParameterOption.Optional
+ML = "ai.onnx.ml"
 _MOVES = "Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Slice"
 MOVES = frozenset(f"{_MOVES} SpaceToDepth Split Squeeze Tile Transpose Unsqueeze".split())  # they compute nothing
 
@@ -34,8 +36,8 @@ class Signature:
         self.schema, self.version = schema, schema.since_version
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.inputs = [
-            (formal.name, formal.type_str, formal.types, formal.option == OpSchema.FormalParameterOption.Optional)
-            for formal in schema.inputs
+            (x.name, x.type_str, {name.replace(" ", "") for name in x.types}, x.option == _OPTIONAL)
+            for x in schema.inputs
         ]
         self.outputs = [formal.type_str for formal in schema.outputs]
         self.mixed = {formal.type_str for formal in schema.inputs if not formal.is_homogeneous}
@@ -43,39 +45,57 @@ class Signature:
         self.kinds = {name: int(attribute.type) for name, attribute in attributes.items()}
         self.required = [name for name, attribute in attributes.items() if attribute.required]
         self.defaults = {name: a.default_value for name, a in attributes.items() if a.default_value.type}
+        self._only_defaults = ONLY_DEFAULTS.get(schema.name, {})
+
+    def formal(self, place: int) -> tuple[str, str, set[str], bool]:
+        """The name of an input, its type variable, the types that it may have, and whether it is optional."""
+        return self.inputs[min(place, len(self.inputs) - 1)]
 
     def check(self, inputs: Sequence[Tensor | None], attributes: Mapping[str, onnx.AttributeProto]) -> None:
         if len(inputs) not in self.input_counts:
             raise ProgramError(f"the operator cannot take {len(inputs)} input(s)")
-        bound: dict[str, DType] = {}
+        bound: dict[str, str] = {}
         for place, tensor in enumerate(inputs):
-            name, variable, allowed, is_optional = self.inputs[min(place, len(self.inputs) - 1)]
+            name, variable, allowed, is_optional = self.formal(place)
             if tensor is None:
                 if not is_optional:
                     raise ProgramError(f"input {name} is missing")
-            elif f"tensor({type_name(tensor.dtype)})" not in allowed:
-                raise ProgramError(f"input {name} cannot be {tensor.dtype}")
-            elif variable not in self.mixed and bound.setdefault(variable, tensor.dtype) is not tensor.dtype:
-                raise ProgramError(f"input {name} is {tensor.dtype}, but must match an earlier {bound[variable]}")
+            elif type_of(tensor).replace(" ", "") not in allowed:
+                raise ProgramError(f"input {name} cannot be {_shown(tensor)}")
+            elif variable not in self.mixed and bound.setdefault(variable, _shown(tensor)) != _shown(tensor):
+                raise ProgramError(f"input {name} is {_shown(tensor)}, but must match an earlier {bound[variable]}")
         for name, attribute in attributes.items():
-            if name not in self.kinds and not name.startswith("_"):
+            if name not in self.kinds and not name.startswith("_") and not self._is_later_default(name, attribute):
                 raise ProgramError(f"version {self.version} of the operator has no attribute {name!r}")
             if attribute.type != self.kinds.get(name, attribute.type):
                 raise ProgramError(f"attribute {name!r} has the wrong type")
+            if name in self._only_defaults and not _agree(attribute, self.defaults[name]):
+                raise UnsupportedError(f"{name} is not supported")
         for name in self.required:
             if name not in attributes:
                 raise ProgramError(f"attribute {name!r} is missing")
 
+    def _is_later_default(self, name: str, attribute: onnx.AttributeProto) -> bool:
+        newest = signature_of(self.schema.name, onnx.defs.onnx_opset_version())
+        return newest is not None and name in newest.defaults and _agree(attribute, newest.defaults[name])
 
-def type_name(dtype: DType) -> str:
-    return _TYPE_NAMES.get(dtype, dtype.value)
+
+def _agree(a: onnx.AttributeProto, b: onnx.AttributeProto) -> bool:
+    return bool(onnx.helper.get_attribute_value(a) == onnx.helper.get_attribute_value(b))
+
+
+def _shown(x: Tensor) -> str:
+    return type_of(x) if isinstance(x, Coded | Container) else str(x.dtype)
 
 
 @functools.cache
 def signature_of(operator: str, opset: int) -> Signature | None:
+    """`opset` is that of the operator's domain."""
     if schema := extension_schema(operator):
         return Signature(schema)
-    return Signature(onnx.defs.get_schema(operator, opset)) if onnx.defs.has(operator, opset) else None
+    domain, _, name = operator.rpartition(".")
+    opset = max(opset, EARLY.get(operator, 0))
+    return Signature(onnx.defs.get_schema(name, opset, domain)) if onnx.defs.has(name, opset, domain) else None
 
 
 @dataclass(frozen=True)
@@ -106,6 +126,11 @@ class Node:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return array_of(value, self.model_path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def delegate(self, g: Builder, operator: str, *inputs: Tensor | None) -> list[Tensor]:
+        """The results of another operator on these inputs, with this node's attributes."""
+        results = CONVERTERS[operator].convert(g, replace(self, operator=operator.rpartition(".")[2], inputs=inputs))
+        return [results] if isinstance(results, Tensor) else [y for y in results if y is not None]
 
     def choice(self, name: str, meanings: Mapping[Any, _T]) -> _T:
         """What an attribute with a few possible values means."""
@@ -183,18 +208,19 @@ Convert = Callable[[Builder, Node], Tensor | Sequence[Tensor | None]]
 
 @dataclass(frozen=True)
 class Converter:
-    """`static` lists the inputs whose values it needs."""
+    """`static` lists the inputs whose values it needs. Unless it `reads_codes`, it is given no `Coded` tensor."""
 
     convert: Convert
     static: tuple[int, ...] = ()
+    reads_codes: bool = False
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*operators: str, static: tuple[int, ...] = ()) -> Callable[[Convert], Convert]:
+def converts(*operators: str, static: tuple[int, ...] = (), reads_codes: bool = False) -> Callable[[Convert], Convert]:
     def register(convert: Convert) -> Convert:
-        CONVERTERS.update(dict.fromkeys(operators, Converter(convert, static)))
+        CONVERTERS.update(dict.fromkeys(operators, Converter(convert, static, reads_codes)))
         return convert
 
     return register

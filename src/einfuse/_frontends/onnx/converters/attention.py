@@ -26,12 +26,6 @@ from einfuse._tensor.ir import Shape, Tensor
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def _refuse(node: Node, *attributes: str) -> None:
-    for name in attributes:
-        if node[name] > 0:
-            raise UnsupportedError(f"{name} is not supported")
-
-
 def _wide(value: Expr) -> Expr:
     return build.cast(value, DType.INT64)
 
@@ -75,12 +69,9 @@ def _masked(
 
 @converts(f"{MICROSOFT}.Attention")
 def _attention(g: Builder, node: Node) -> Sequence[Tensor]:
-    _refuse(node, "do_rotary", "past_present_share_buffer")
     weights, bias, past = node.input(1), node.optional(2), node.optional(4)
     check_rank(weights, 2, 2)
-    sizes = (
-        list(map(as_index, node["qkv_hidden_sizes"])) if any(node["qkv_hidden_sizes"]) else [weights.shape[1] // 3] * 3
-    )
+    sizes = list(map(as_index, node["qkv_hidden_sizes"] or ())) or [weights.shape[1] // 3] * 3
     if len(sizes) != 3:
         raise ProgramError("qkv_hidden_sizes must have three entries")
     parts = itertools.zip_longest(split(g, weights, 1, sizes), split(g, bias, 0, sizes) if bias else ())
@@ -112,7 +103,8 @@ def _multi_head(g: Builder, node: Node) -> Sequence[Tensor]:
 @converts(f"{MICROSOFT}.GroupQueryAttention")
 def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
     """Each entry of the batch has its own length, so new keys go where its old ones end."""
-    _refuse(node, "smooth_softmax", "qk_output")
+    if node["smooth_softmax"] > 0:
+        raise UnsupportedError("smooth_softmax is not supported")
     counts = [node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]]
     if node.optional(1) is None:
         heads = split(g, split_heads(g, node.x, sum(counts)), 1, list(map(as_index, counts)))
@@ -182,7 +174,6 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
 
 @converts(f"{MICROSOFT}.RotaryEmbedding")
 def _rotary(g: Builder, node: Node) -> Tensor:
-    _refuse(node, "is_packed_batching")
     check_rank(node.x, 3, 4)
     ids, tables = node.input(1), [node.input(2), node.input(3)]
     check_rank(tables[0], 2, 2)

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 
 from einfuse._base.dtypes import DType
-from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._base.errors import UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.scalar import Expr
-from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import scalars
-from einfuse._ops.broadcast import apply, cast, elementwise, elementwise_onto
+from einfuse._ops.broadcast import apply, elementwise, elementwise_onto
 from einfuse._ops.builder import Builder
 from einfuse._ops.generators import full
 from einfuse._ops.values import uniform
@@ -119,25 +118,6 @@ def _clip(g: Builder, node: Node) -> Tensor:
         return value
 
     return elementwise(g, "clip", clipped, node.x)
-
-
-@converts("Cast")
-def _cast(g: Builder, node: Node) -> Tensor:
-    return cast(g, node.x, dtype_of(node["to"]))
-
-
-@converts("CastLike")
-def _cast_like(g: Builder, node: Node) -> Tensor:
-    return cast(g, node.x, node.input(1).dtype)
-
-
-@converts("BitCast")
-def _bit_cast(g: Builder, node: Node) -> Tensor:
-    source, dtype = node.x.dtype, dtype_of(node["to"])
-    if dtype.bits != source.bits:
-        raise ProgramError(f"{source} and {dtype} differ in width")
-    convert = build.cast if DType.BOOL in (source, dtype) else build.bitcast
-    return elementwise(g, "bitcast", lambda value: convert(value, dtype), node.x)
 
 
 @converts("Identity")

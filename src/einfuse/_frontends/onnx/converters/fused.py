@@ -1,22 +1,41 @@
-"""ONNX Runtime's fused norms, activations and block-quantised product, as the operators that they are made of."""
+"""ONNX Runtime's fused norms, activations and products, as the operators that they are made of."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.index import as_index, ceil_div
+from einfuse._expr.scalar import Expr
 from einfuse._frontends.onnx.extensions import MICROSOFT
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import reductions, scalars
-from einfuse._ops.broadcast import cast, elementwise, elementwise_onto, widen
+from einfuse._ops.broadcast import apply, cast, elementwise, elementwise_onto, widen
 from einfuse._ops.builder import Builder, axis_of, check_rank
-from einfuse._ops.contractions import matmul
+from einfuse._ops.contractions import matmul, squared_distances
 from einfuse._ops.generators import full
 from einfuse._ops.normalization import layer_norm, rms_norm
 from einfuse._ops.quantization import dequantize_blocks, unpacked
 from einfuse._ops.views import narrow, reshape, transpose
 from einfuse._tensor.ir import Tensor
+
+# Each with the defaults of its parameters.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], list[float]]] = {
+    "": (lambda x: x, []),
+    "Clip": (scalars.clip, [-math.inf, math.inf]),
+    "Elu": (scalars.elu, [1]),
+    "HardSigmoid": (scalars.hard_sigmoid, [0.2, 0.5]),
+    "HardSwish": (scalars.hard_swish, []),
+    "LeakyRelu": (scalars.leaky_relu, [0.01]),
+    "Relu": (scalars.relu, []),
+    "Selu": (scalars.elu, [1.6732632, 1.0507010]),
+    "Sigmoid": (scalars.sigmoid, []),
+    "Softplus": (scalars.softplus, []),
+    "Softsign": (scalars.softsign, []),
+    "Tanh": (lambda x: build.apply("tanh", x), []),
+    "ThresholdedRelu": (scalars.thresholded_relu, [1]),
+}
 
 
 def plus(g: Builder, x: Tensor, *terms: Tensor | None) -> Tensor:
@@ -25,10 +44,43 @@ def plus(g: Builder, x: Tensor, *terms: Tensor | None) -> Tensor:
     return x
 
 
-@converts(f"{MICROSOFT}.BiasGelu", f"{MICROSOFT}.FastGelu")
+@converts(f"{MICROSOFT}.Gelu", f"{MICROSOFT}.BiasGelu", f"{MICROSOFT}.FastGelu")
 def _gelu(g: Builder, node: Node) -> Tensor:
-    function = scalars.gelu if node.operator == "BiasGelu" else scalars.gelu_tanh
+    function = scalars.gelu_tanh if node.operator == "FastGelu" else scalars.gelu
     return elementwise(g, "gelu", function, plus(g, node.x, node.optional(1)))
+
+
+@converts(f"{MICROSOFT}.QuickGelu")
+def _quick_gelu(g: Builder, node: Node) -> Tensor:
+    return node.delegate(g, "Swish", node.x)[0]
+
+
+@converts(f"{MICROSOFT}.FusedMatMul", f"{MICROSOFT}.TransposeMatMul")
+def _fused_matmul(g: Builder, node: Node) -> Tensor:
+    def operand(x: Tensor, name: str) -> Tensor:
+        order = list(range(x.rank))
+        if node[f"transBatch{name}"] and x.rank > 2:
+            order.insert(-1, order.pop(0))
+        return transpose(g, x, order[:-2] + order[:-3:-1] if node[f"trans{name}"] else order)
+
+    y = matmul(g, operand(node.x, "A"), operand(node.input(1), "B"))
+    return elementwise(g, "scale", lambda value: scalars.mul(value, node["alpha"]), y)
+
+
+@converts(f"{MICROSOFT}.FusedConv", f"{MICROSOFT}.FusedGemm")
+def _activated(g: Builder, node: Node) -> Tensor:
+    y = plus(g, node.delegate(g, node.operator.removeprefix("Fused"), *node.inputs[:3])[0], node.optional(3))
+    function, defaults = node.choice("activation", _ACTIVATIONS)
+    names = ("alpha", "gamma" if node["activation"] == "Selu" else "beta")
+    given = [*(node["activation_params"] or (node[f"activation_{name}"] for name in names)), None]
+    parameters = [default if value is None else value for default, value in zip(defaults, given, strict=False)]
+    return elementwise(g, "activation", lambda value: function(value, *parameters), y)
+
+
+@converts(f"{MICROSOFT}.CDist")
+def _distances(g: Builder, node: Node) -> Tensor:
+    squares = squared_distances(g, node.x, node.input(1))
+    return apply(g, "sqrt", squares) if node.choice("metric", {"sqeuclidean": False, "euclidean": True}) else squares
 
 
 @converts("SimplifiedLayerNormalization")
@@ -79,8 +131,8 @@ def _matmul_bits(g: Builder, node: Node) -> Tensor:
     depth, width, block, bits = node["K"], node["N"], node["block_size"], node.choice("bits", {2: 2, 4: 4, 8: 8})
     if min(depth, width) < 1 or block < 8 or block % 8:
         raise ProgramError("K and N must be positive, and block_size a positive multiple of 8")
-    if node.optional(4) or node["weight_prepacked"]:
-        raise UnsupportedError("g_idx and weights that are packed for one device are not supported")
+    if node.optional(4):
+        raise UnsupportedError("g_idx is not supported")
     blocks, given = ceil_div(depth, block), node.optional(3)
     steps = unpacked(g, reshape(g, node.input(1), [width, blocks * block * bits // 8]), bits, as_index(depth))
     zeros: Tensor | float = float(1 << bits - 1)

@@ -51,8 +51,7 @@ def _activations(node: Node, directions: int) -> list[list[recurrent.Activation]
     return [[activation(side * len(usual) + place) for place in range(len(usual))] for side in range(directions)]
 
 
-@converts(*_USUAL)
-def _recurrent(g: Builder, node: Node) -> Sequence[Tensor | None]:
+def layer_of(g: Builder, node: Node, quantizes: bool = False) -> Sequence[Tensor | None]:
     def swapped(x: Tensor) -> Tensor:
         check_rank(x, 3, 3)
         return transpose(g, x, [1, 0, 2]) if node["layout"] else x
@@ -60,7 +59,7 @@ def _recurrent(g: Builder, node: Node) -> Sequence[Tensor | None]:
     backward, r = node.choice("direction", _DIRECTIONS), node.input(2)
     activations = _activations(node, len(backward))
     layer = recurrent.Layer(
-        swapped(node.x), node.input(1), r, node.optional(3), node.optional(4), backward, activations
+        swapped(node.x), node.input(1), r, node.optional(3), node.optional(4), backward, activations, quantizes
     )
     if node["hidden_size"] is not None and r.rank:
         g.equate(node["hidden_size"], r.shape[-1], "hidden_size is {}, but the weights have {} units")
@@ -72,3 +71,6 @@ def _recurrent(g: Builder, node: Node) -> Sequence[Tensor | None]:
     else:
         every, *last = recurrent.rnn(g, layer, initial[0], keeps_all)
     return [transpose(g, every, [2, 0, 1, 3]) if every and node["layout"] else every, *(x and swapped(x) for x in last)]
+
+
+converts(*_USUAL)(layer_of)

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._base.errors import ProgramError
 from einfuse._expr.index import ZERO, Index, is_nonneg
 from einfuse._frontends.onnx.converters.windows import windows_of
 from einfuse._frontends.onnx.node import Node, converts
@@ -128,8 +128,6 @@ def _grid_sample(g: Builder, node: Node) -> Tensor:
 
 @converts("RoiAlign")
 def _roi_align(g: Builder, node: Node) -> Tensor:
-    if node["sampling_ratio"] <= 0:
-        raise UnsupportedError("a number of samples that depends on the box is not supported; set sampling_ratio")
     x, boxes, images = node.operands
     bins = node["output_height"], node["output_width"]
     g.require(min(bins) - 1, "the output cannot be {} by {}", *bins)

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from einfuse._base.dtypes import DType
-from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._base.errors import ProgramError
 from einfuse._expr import build
 from einfuse._expr.index import ZERO, ceil_div, minimum
 from einfuse._expr.scalar import Const, Expr
 from einfuse._frontends.onnx.files import dtype_of
+from einfuse._frontends.onnx.kinds import constant, held, like
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import assembly, generators, views
 from einfuse._ops.broadcast import cast, expand
 from einfuse._ops.builder import Builder, axes_of, axis_of, check_rank
 from einfuse._ops.scalars import add, div, sign, sub
-from einfuse._tensor.ir import Constant, Tensor
+from einfuse._tensor.ir import Tensor
 
 _BORDERS: dict[str, assembly.Border | None] = {"constant": None, "edge": "edge", "reflect": "reflect", "wrap": "wrap"}
 
@@ -25,17 +26,15 @@ def _constant(g: Builder, node: Node) -> Tensor:
     if len(node.attributes) != 1:
         raise ProgramError("it must have exactly one attribute")
     (name,) = node.attributes
-    if name.startswith("value_string"):
-        raise UnsupportedError("element type string is not supported")
     dtype = np.float32 if name.startswith("value_float") else np.int64 if name.startswith("value_int") else None
-    return Constant("constant", np.asarray(node[name], dtype))
+    return constant("constant", np.asarray(node[name], object if name.startswith("value_string") else dtype))
 
 
 @converts("ConstantOfShape")
 def _constant_of_shape(g: Builder, node: Node) -> Tensor:
-    value = Constant("value", np.zeros(1, np.float32) if node["value"] is None else node["value"].reshape(-1))
+    value = constant("value", np.zeros(1, np.float32) if node["value"] is None else node["value"].reshape(-1))
     g.equate(value.size, 1, "the value has {} elements instead of {}")
-    return generators.full(g, node.extents(0), value[0])
+    return like(generators.full(g, node.extents(0), held(value)[0]), value)
 
 
 @converts("EyeLike")
