@@ -7,7 +7,7 @@ from support import DOCS
 
 
 @pytest.mark.filterwarnings("ignore:0 of .* distinct kernels have a record")  # a short search may find nothing
-@pytest.mark.parametrize("page", ["tutorial", "python", "deployment", "extending"])
+@pytest.mark.parametrize("page", ["tutorial", "python", "numpy", "deployment", "extending"])
 def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, scope = (DOCS / f"{page}.md").read_text(), {}

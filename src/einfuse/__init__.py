@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from einfuse import ops
 from einfuse._api.compile import compile
 from einfuse._api.fallback import FallbackWarning
+from einfuse._api.jit import jit
 from einfuse._api.load import load
 from einfuse._api.module import Kernel, Module
 from einfuse._api.session import InferenceSession
@@ -33,7 +34,7 @@ else:
 
 
 __all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule"]
-__all__ += ["compile", "load", "ops", "tune"]
+__all__ += ["compile", "jit", "load", "ops", "tune"]
 # So that `import einfuse as onnxruntime` is enough.
 __all__ += ["ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]

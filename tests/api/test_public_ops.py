@@ -122,6 +122,50 @@ def test_a_statement_guards_its_reads():
         module(integers(4))
 
 
+def test_numpy_s_functions_are_the_vocabulary():
+    x, a = ops.input("x", ["n", 4], "int8"), integers(5, 4).astype(np.int8)
+
+    def program(lib, x):
+        edited = x.copy()
+        edited[1:, ::2] = 7
+        found = [lib.where(x > 0, x, 0.5), lib.sort(x[1:-1], 0), lib.einsum("ij,kj", x, x), x.argmin(1), x.cumsum(0)]
+        return [*found, x.sum(), x / 2, x.reshape((2, -1)), edited, np.concatenate([x[::-2], x[-3:]]) * np.float32(2)]
+
+    for got, want in zip(einfuse.compile(program(ops, x))(a), program(np, a), strict=True):
+        assert_array_equal(got, want, strict=True)
+
+
+def test_outside_jit_an_augmented_assignment_makes_a_new_tensor():
+    x = h = ops.input("x", [2])
+    h += 1
+    assert_array_equal(einfuse.compile(h + x)([1.0, 2.0]), [3, 5])
+
+
+@pytest.mark.parametrize("shapes", [None, {"x": [7]}])
+def test_a_statement_takes_sizes_and_numbers_and_derives_extents(shapes):
+    x, a = ops.input("x", ["n"], "float64"), integers(7).astype(np.float64)
+    y = ops.einstein(
+        "y[I] = (x[I + gap] - x[I]) * -rate / m where I in n - gap", x=x, gap=2, rate=0.1, m=x.shape[0] + 1
+    )
+    z = ops.einstein("z[I, J] = x[I * 2 + J] where I in min(x.val(0) // 2, 9), J in 2", x=x)
+    module = einfuse.compile([y, z], shapes)
+    assert_array_equal(module(a)[0], (a[2:] - a[:-2]) * -0.1 / 8, strict=True)
+    assert_array_equal(module(a)[1], a[:6].reshape(3, 2))
+    if shapes is None:
+        with pytest.raises(einfuse.Error, match=r"n - gap.*cannot be -1"):
+            module(a[:1])
+
+
+def test_bfloat16_of_pytorch_in_text_and_as_a_feed_or_an_operand():
+    torch = pytest.importorskip("torch")
+    a = torch.arange(6.0).bfloat16()
+    text = '- einstein_v2("y[N] = (x[N + 2] * x[N]).cast(`bfloat16`) where N in n - 2", {"x": "bfloat16[n:4]"})'
+    assert einfuse.compile(text)(a).tolist() == [0, 3, 8, 15]
+    x = ops.input("x", [6], "bfloat16")
+    y = einfuse.compile(ops.einstein("y[N] = x[N] + w[N]", x=x * a, w=a))(a)
+    assert y.dtype.name == "bfloat16" and y.tolist() == [0, 2, 6, 12, 20, 30]
+
+
 def test_sizes_are_expressions():
     x, parts = ops.input("x", ["n"]), ops.input("parts", ["p", 0])
     (n,), (p, _) = x.shape, parts.shape
@@ -183,12 +227,9 @@ X, IDS = ops.input("x", ["n", 4]), ops.input("ids", ["n"], "int8")
     [
         (lambda: X + integers(3), "cannot broadcast"),
         (lambda: X @ integers(5, 2), "cannot multiply"),
-        (lambda: X + np.zeros(4), "one type"),
         (lambda: X + "1", "not str"),
-        (lambda: IDS * 0.5, "not a value of int8"),
-        (lambda: IDS + 300, "not a value of int8"),
-        (lambda: IDS / 2, "needs floats"),
-        (lambda: X.sum(2), "out of range"),
+        (lambda: IDS + 300, "out of bounds for int8"),
+        (lambda: X.sum(2), "out of bounds"),
         (lambda: bool(X), "cannot branch"),
         (lambda: X.shape[0] // 0, "positive number"),
         (lambda: X.reshape(2.0, -1), "whole number"),

@@ -36,7 +36,7 @@ from einfuse._tensor.ir import Program
 if TYPE_CHECKING:
     import onnx
 
-    from einfuse._frontends.python.replay import Outputs
+    from einfuse._frontends.python.functions import Outputs
 
 _MOST_SPECIALISATIONS = 64
 _MOST_OVERRIDES = 8  # sets of inputs with defaults that are fed

@@ -16,7 +16,8 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._build.cache import file_digest
 from einfuse._build.settings import Settings
-from einfuse._frontends.python.replay import replay
+from einfuse._frontends.python.functions import recording_of
+from einfuse._frontends.python.replay import Recording
 from einfuse._frontends.python.tensor import Tensor
 from einfuse._runtime.plan import Plan
 from einfuse._target.gpu import AnyTarget, Gpu
@@ -63,8 +64,9 @@ def open_source(source: object, target: AnyTarget | None = None, fed: tuple[str,
         return _einstein(source)
     if isinstance(source, str | os.PathLike):
         return _file(Path(source), target, fed)
-    if isinstance(source, Tensor | Mapping | list | tuple):
-        return Source(None, lambda shapes, _: replay(source, shapes))
+    if isinstance(source, Recording | Tensor | Mapping | list | tuple):
+        recording = source if isinstance(source, Recording) else recording_of(source)
+        return Source(recording.digest, lambda shapes, _: recording.program(shapes))
     import onnx
 
     if isinstance(source, onnx.ModelProto):

@@ -75,6 +75,24 @@ def atan2(y: Expr, x: Expr) -> Expr:
     return copy_sign(select(sign_bit(x), sub(math.pi, angle), angle), y)
 
 
+def hypot(x: Expr, y: Expr) -> Expr:
+    """Scaled by a power of 2 where the squares would overflow or lose digits."""
+    a, b = apply("abs", x), apply("abs", y)
+    larger, (limit, step) = apply("max", a, b), (2.0**500, 2.0**600) if x.dtype is DType.FLOAT64 else (2.0**50, 2.0**90)
+    is_large, is_small, one = apply("lt", limit, larger), apply("lt", larger, 1 / limit), const(1, x.dtype)
+    p, q = (mul(side, select(is_large, 1 / step, select(is_small, step, one))) for side in (a, b))
+    length = mul(apply("sqrt", add(mul(p, p), mul(q, q))), select(is_large, step, select(is_small, 1 / step, one)))
+    return select(apply("or", apply("eq", a, math.inf), apply("eq", b, math.inf)), math.inf, length)
+
+
+def cube_root(x: Expr) -> Expr:
+    """One of Newton's steps removes the error that `exp` magnifies."""
+    size = apply("abs", x)
+    guess = apply("exp", mul(apply("log", size), 1 / 3))
+    root = add(guess, mul(sub(div(size, mul(guess, guess)), guess), 1 / 3))
+    return select(apply("and", apply("lt", 0, size), is_finite(x)), copy_sign(root, x), x)
+
+
 def checked_divisor(b: Expr) -> Expr:
     """An integer, which fails the run as an index out of range does if it is 0."""
     one = lookup(select(apply("eq", b, 0), const(2, DType.INT64), 1), as_index(2))

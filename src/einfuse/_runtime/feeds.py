@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from einfuse._base.arrays import shared_array
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._runtime.plan import Port
@@ -34,7 +35,7 @@ def converted(value: Any, feed: Port) -> Array:
         return value
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            array = np.from_dlpack(with_sign(value))
+            array = shared_array(value)
         else:
             array = np.asarray(value)
             is_plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)

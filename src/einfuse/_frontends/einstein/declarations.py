@@ -12,7 +12,7 @@ from einfuse._tensor.ir import Input, Tensor
 Sizes = Mapping[str, Index]  # what each named size stands for
 Dimension = tuple[str | None, int]  # its name, if it has one, and the number written for it
 
-_DTYPES = {x.value: x for x in DType if x not in (DType.BOOL, DType.BFLOAT16)} | {"float": DType.FLOAT32}
+_DTYPES = {x.value: x for x in DType if x is not DType.BOOL} | {"float": DType.FLOAT32}
 
 
 def dtype_named(name: object) -> DType:

@@ -8,6 +8,7 @@ from functools import partial, reduce
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError
+from einfuse._expr import build
 from einfuse._expr.index import Axis
 from einfuse._expr.scalar import Expr
 from einfuse._frontends.einstein import calls, values
@@ -31,8 +32,10 @@ class Evaluator:
     `places` remembers where each read was first written.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], axes: Mapping[str, Axis], sizes: Sizes) -> None:
-        self._tensors, self._axes, self._sizes = tensors, axes, sizes
+    def __init__(
+        self, tensors: Mapping[str, Tensor], axes: Mapping[str, Axis], sizes: Sizes, floats: Mapping[str, Expr]
+    ) -> None:
+        self._tensors, self._axes, self._sizes, self._floats = tensors, axes, sizes, floats
         self.places: dict[Expr, tuple[Part, ast.expr]] = {}
         self._functions: dict[str, Callable[..., object]] = {"const": _const, "f_op": _f_op, "alter": self._alter}
         self._methods: dict[str, Callable[..., object]] = {
@@ -76,10 +79,14 @@ class Evaluator:
                 return number(node.value)
             case ast.Name("_id"):
                 raise ProgramError("_id is supplied by some of Antares' back ends, and has no meaning here")
+            case ast.Name(name) if axis_name(node):
+                return values.from_index(self._axes[name].index)
+            case ast.Name(name) if name in self._sizes and name not in self._tensors:
+                return values.whole_number(self._sizes[name])
+            case ast.Name(name) if name in self._floats and name not in self._tensors:
+                return values.plain_float(self._floats[name])
             case ast.Name(name):
-                return (
-                    values.from_index(self._axes[name].index) if axis_name(node) else tensor_named(name, self._tensors)
-                )
+                return tensor_named(name, self._tensors)
             case ast.List() | ast.Tuple():
                 return args
             case ast.BinOp(op=op) | ast.UnaryOp(op=op) | ast.Compare(ops=[op]):
@@ -126,6 +133,8 @@ def _value(item: object) -> Value:
         return item
     if isinstance(item, int | float):
         return values.literal(item)
+    if isinstance(item, Tensor) and not item.rank:
+        return values.read(item, [])
     if isinstance(item, Tensor):
         raise ProgramError(f"the tensor {item.name} needs subscripts")
     raise ProgramError(f"a number is needed here, not a {'string' if isinstance(item, str) else 'list'}")
@@ -136,7 +145,7 @@ def _unary(op: ast.AST, x: Value) -> Value:
         return values.logical("not", x)
     if isinstance(op, ast.USub):
         if x.digits is not None:
-            return values.literal(0 - x.digits)
+            return values.plain_float(build.apply("sub", 0, x.digits))
         return values.arithmetic("sub", values.literal(0), x, x.dtype)
     raise ProgramError("unary + is not available")
 

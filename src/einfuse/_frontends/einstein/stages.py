@@ -26,26 +26,29 @@ _SCATTERS = {"=.": None, "+=.": Reducer.SUM, ">=.": Reducer.MAX, "<=.": Reducer.
 _FOLD = re.compile(r"f?(max|min)(?:\( *(-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?) *\))?=")
 
 
-def define(statement: Statement, tensors: Mapping[str, Tensor], sizes: Sizes) -> tuple[Tensor, list[Guard]]:
-    """The tensor that the statement defines, and the guards that its reads need."""
+def define(
+    statement: Statement, tensors: Mapping[str, Tensor], sizes: Sizes, floats: Mapping[str, Expr] | None = None
+) -> tuple[Tensor, list[Guard]]:
+    """The tensor that the statement defines, and the guards that it needs. The float64 `floats` act as literals."""
     reducer, start = _reducer(statement)
-    extents = infer_extents(statement, tensors, sizes)
+    extents, extent_guards = infer_extents(statement, tensors, sizes)
     outer = list(extents) if statement.is_scatter else _left_axes(statement)
     inner = [name for name in extents if name not in outer]
     own_axes = make_axes([extents[name] for name in outer])
     reduce_axes = make_axes([extents[name] for name in inner], "k")
     axes = dict(zip(outer + inner, own_axes + reduce_axes, strict=True))
-    evaluator = Evaluator(tensors, axes, sizes)
+    evaluator = Evaluator(tensors, axes, sizes, floats or {})
     names = {axis: name for name, axis in axes.items()}
 
     def checked(tensor: Tensor) -> tuple[Tensor, list[Guard]]:
         with statement.left.snippet.blaming(statement.left.root):
             check_limits(tensor)
         try:
-            return check_reads(tensor, names)
+            safe, guards = check_reads(tensor, names)
         except OutOfRangeError as error:
             part, node = evaluator.places.get(error.read, (statement.right, statement.right.root))
             raise part.snippet.error(node, str(error)) from None
+        return safe, extent_guards + guards
 
     if statement.is_scatter:
         base, target = tensors[statement.name], evaluator.evaluate(statement.left).expr

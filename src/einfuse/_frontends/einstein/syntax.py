@@ -1,6 +1,7 @@
 """Cuts text into statements, and each statement into its left side, assignment, right side and `where` clause."""
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Statement:
     assign: str
     assign_offset: int
     right: Part
-    where: dict[str, Dimension]
+    where: dict[str, Dimension | Part]
 
     @property
     def is_scatter(self) -> bool:
@@ -98,7 +99,7 @@ def _statement(text: str) -> Statement:
     if assign[1] == "=" and assign.start(1) == left_end:
         raise error_at(text, left_end, "a plain = needs a blank before it")
     end = code.rfind(" where ", assign.end())
-    where, end = (_where(text, end + len(" where ")), end) if end >= 0 else ({}, len(text))
+    where, end = (_where(text, code, end + len(" where ")), end) if end >= 0 else ({}, len(text))
     left, right = _part(text, code, 0, left_end), _part(text, code, assign.end(), end)
     return Statement(text, name[1], left, assign[1], assign.start(1), right, where)
 
@@ -138,17 +139,28 @@ def _complaint(node: ast.expr) -> str | None:
     return None if isinstance(node, allowed) or operands(node) else "this is not part of einstein_v2"
 
 
-def _where(text: str, start: int) -> dict[str, Dimension]:
-    extents: dict[str, Dimension] = {}
-    for item in text[start:].split(","):
+def _items(text: str) -> list[str]:
+    """Cut at the commas that are outside brackets."""
+    depths = itertools.accumulate((character == "(") - (character == ")") for character in text)
+    cuts = [offset for offset, depth in enumerate(depths) if text[offset] == "," and depth <= 0]
+    return [text[before + 1 : after] for before, after in itertools.pairwise([-1, *cuts, len(text)])]
+
+
+def _where(text: str, code: str, start: int) -> dict[str, Dimension | Part]:
+    """An extent is a dimension, or else an expression in sizes."""
+    extents: dict[str, Dimension | Part] = {}
+    for item in _items(text[start:]):
         found = re.fullmatch(r" *([A-Z]\w*) +in +(.*)", item)
         if not found:
             raise error_at(text, start + len(item) - len(item.lstrip()), "a where item has the form AXIS in 8")
-        try:
-            extent = dimension(found[2])
-        except ProgramError as error:
-            raise error_at(text, start + found.start(2), str(error)) from None
-        if extents.setdefault(found[1], extent) != extent:
+        first, extent = start + found.start(2), None
+        if ":" in found[2] or found[2].strip().isdigit():
+            try:
+                extent = dimension(found[2])
+            except ProgramError as error:
+                raise error_at(text, first, str(error)) from None
+        if found[1] in extents and extents[found[1]] != extent:
             raise error_at(text, start + found.start(1), f"{found[1]} already has another extent")
+        extents[found[1]] = extent or _part(text, code, first, start + len(item))
         start += len(item) + 1
     return extents

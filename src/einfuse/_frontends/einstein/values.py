@@ -19,7 +19,7 @@ from einfuse._expr.scalar import Const, Expr, Read
 from einfuse._tensor.bounds import divisors
 from einfuse._tensor.ir import Tensor
 
-_RANKING = (DType.FLOAT64, DType.FLOAT32, DType.FLOAT16, DType.INT64, DType.INT32, DType.INT16, DType.INT8)
+_RANKING = tuple(map(DType, ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8"]))
 _INDEX_TYPES = (DType.INT32, DType.INT64)
 _WRAPPING = ("add", "sub", "mul")  # wrapping before these is the same as wrapping after
 _LARGEST_FACTOR = 1 << 16  # sizes scaled by more than this are being hashed, not used as a position
@@ -42,7 +42,7 @@ class Value:
     index: Index | None = None
     risky: bool = False
     depth: int = 0
-    digits: float | None = None
+    digits: Expr | None = None
 
     @property
     def dtype(self) -> DType:
@@ -56,7 +56,7 @@ class Value:
 
     def to(self, dtype: DType) -> Expr:
         if dtype is DType.FLOAT64 and self.digits is not None:
-            return build.const(self.digits, dtype)
+            return self.digits
         return build.cast(self.expr, dtype)
 
     def truth(self) -> Expr:
@@ -80,15 +80,23 @@ def from_index(index: Index, dtype: DType = DType.INT32) -> Value:
     return Value(build.cast(build.index_value(index), dtype), index)
 
 
+def whole_number(index: Index) -> Value:
+    return from_index(index) if index.value is None else literal(index.value)
+
+
 def literal(number: int | float, dtype: DType | None = None) -> Value:
     """An integer that int32 cannot hold is an int64, so that no digit is lost before a cast."""
     if dtype is None and isinstance(number, int):
         dtype = DType.INT32 if _fits(as_index(number), DType.INT32) else DType.INT64
     if dtype is None:
-        return Value(build.const(number, DType.FLOAT32), digits=number)
+        return plain_float(build.const(number, DType.FLOAT64))
     if not dtype.is_float and not dtype.lowest - 1 < number < dtype.highest + 1:
         raise ProgramError(f"{number} does not fit {dtype}")
     return derive(build.const(float(number) if dtype.is_float else int(number), dtype))
+
+
+def plain_float(digits: Expr) -> Value:
+    return Value(build.cast(digits, DType.FLOAT32), digits=digits)
 
 
 def _fits(index: Index, dtype: DType) -> bool:
@@ -115,6 +123,8 @@ def _is_plain(value: Value) -> bool:
 
 def promoted(a: Value, b: Value) -> DType:
     """The type of `a + b`."""
+    if a.dtype.is_half and b.dtype.is_half and a.dtype is not b.dtype:
+        return DType.FLOAT32
     return next((dtype for dtype in _RANKING if dtype in (a.dtype, b.dtype)), a.dtype)
 
 

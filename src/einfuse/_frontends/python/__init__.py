@@ -1,1 +1,1 @@
-"""Programs built in Python. Operators are recorded, and run again when compiling, so that shapes can be pinned."""
+"""Programs written in Python, with NumPy's vocabulary. Operators are recorded, and replayed when compiling."""

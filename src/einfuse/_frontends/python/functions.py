@@ -1,21 +1,27 @@
 """The functions of `einfuse.ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from numpy.typing import DTypeLike
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from einfuse._base.dtypes import Array, DType
-from einfuse._base.errors import ProgramError
+from einfuse._base.dtypes import DType
+from einfuse._base.errors import InputError, ProgramError
 from einfuse._expr import index as ix
-from einfuse._frontends.python.record import Node, Pinning
-from einfuse._frontends.python.sizes import Extent, index_of
-from einfuse._frontends.python.tensor import Axes, Operand, Tensor, applied, axes_in, pointwise, tensor_of
+from einfuse._frontends.python.dispatch import Value, call, implements
+from einfuse._frontends.python.operands import apply, as_array, constant_of, is_weak, tensor_of
+from einfuse._frontends.python.record import Node, feed
+from einfuse._frontends.python.replay import Recording
+from einfuse._frontends.python.sizes import Extent, index_of, is_whole, symbolic
+from einfuse._frontends.python.tensor import Tensor
 from einfuse._ops import normalization, patches, views
-from einfuse._ops.builder import check_rank
+from einfuse._ops.builder import Builder, axes_of, check_rank
 from einfuse._ops.windows import Window
 from einfuse._tensor import ir
 
 Pair = Extent | Sequence[Extent]  # for height and width, or one for both
+Outputs = Tensor | Mapping[str, Tensor] | Sequence[Tensor]
 
 
 def input(name: str, shape: Sequence[Extent | str], dtype: DTypeLike = "float32") -> Tensor:
@@ -28,7 +34,9 @@ def input(name: str, shape: Sequence[Extent | str], dtype: DTypeLike = "float32"
             extent.value is not None and 0 <= extent.value <= ix.LARGEST_SIZE
         ):
             raise ProgramError(f"input {name!r}: an extent must be a name or a number from 0 to 2^47, not {extent}")
-    return Tensor(Node(name, lambda g: ir.Input(name, map(g.pinned, extents), DType.of(dtype))))
+    tensor = as_array(Tensor(Node(feed, name, tuple(extents), DType.of(dtype))))
+    tensor._memory.protection = f"the input {name!r} cannot be written to; write to a .copy() of it"
+    return tensor
 
 
 def _named_size(name: str) -> ix.Index:
@@ -37,27 +45,45 @@ def _named_size(name: str) -> ix.Index:
     return ix.Size(name).index
 
 
-def einstein(text: str, /, **tensors: Tensor | Array) -> Tensor:
-    """The result of the last of some einstein_v2 statements, as in `einstein("y[N] +=! x[N, K]", x=x)`."""
+def constant(array: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A copy of `array` as part of the program, so that it can be packed when compiling."""
+    return as_array(constant_of(array, dtype))
+
+
+def einstein(text: str, /, **operands: Value) -> Tensor:
+    """The result of the last of some einstein_v2 statements, as in `einstein("y[N] +=! x[N, K]", x=x)`.
+
+    An operand is a tensor, an array, a size or a number.
+    """
+    result: Tensor = call(einstein, text, operands)
+    return result
+
+
+@implements(einstein)
+def _apply_statements(text: str, operands: Mapping[str, Value]) -> Tensor:
+    for name, value in operands.items():
+        if not name[0].islower() and is_weak(value):
+            raise ProgramError(f"{name} cannot name a number, which starts with a lower-case letter")
+    sizes = {name: symbolic(value) for name, value in operands.items() if is_whole(value)}
+    floats = {name: tensor_of(x, np.float64) for name, x in operands.items() if is_weak(x) and name not in sizes}
+    tensors = {name: tensor_of(x) for name, x in operands.items() if name not in sizes and name not in floats}
+    # Once pinned, a size has left the shapes, but `where K in n:8` must still mean it.
+    carried = [var for x in tensors.values() for extent in x._latest[0].outline.shape for var in extent.vars]
+    sizes = {var.name: var.index for var in sorted(carried, key=str) if var.name.isidentifier()} | sizes
+    return apply(_statements, text, *(list(group.items()) for group in (tensors, sizes, floats)))
+
+
+def _statements(g: Builder, text: str, tensors: Any, sizes: Any, floats: Any) -> ir.Tensor:
     # Imported here, so that a start from the cache does not pay for the parser.
-    from einfuse._frontends.einstein.declarations import sizes_in
     from einfuse._frontends.einstein.stages import define
     from einfuse._frontends.einstein.syntax import split_statements
 
-    statements, operands = split_statements(text), [tensor_of(tensor) for tensor in tensors.values()]
-    # Once pinned, a size has left the shapes, but `where K in n:8` must still mean it.
-    named = sizes_in(operand._node.outline for operand in operands)
-
-    def make(g: Pinning, *values: ir.Tensor) -> ir.Tensor:
-        scope = dict(zip(tensors, values, strict=True))
-        sizes = {name: g.pinned(size) for name, size in named.items()}
-        for statement in statements:
-            scope[statement.name], guards = define(statement, scope, sizes)
-            for guard in guards:
-                g.require(guard.nonneg, guard.message, *guard.shown)
-        return scope[statements[-1].name]
-
-    return applied(statements[-1].name, make, *operands)
+    scope: dict[str, ir.Tensor] = dict(tensors)
+    for statement in (statements := split_statements(text)):
+        scope[statement.name], guards = define(statement, scope, dict(sizes), {name: x[()] for name, x in floats})
+        for guard in guards:
+            g.require(guard.nonneg, guard.message, *guard.shown)
+    return scope[statements[-1].name]
 
 
 def im2col(x: Tensor, kernel_size: Pair, dilation: Pair = 1, padding: Pair = 0, stride: Pair = 1) -> Tensor:
@@ -67,19 +93,18 @@ def im2col(x: Tensor, kernel_size: Pair, dilation: Pair = 1, padding: Pair = 0, 
     """
     given = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation, "padding": padding}
     pairs = [_pair(name, value) for name, value in given.items()]
-    per_axis = [[index_of(pair[axis]) for pair in pairs] for axis in range(2)]
+    return apply(_columns, tensor_of(x), [[symbolic(pair[axis]) for pair in pairs] for axis in range(2)])
 
-    def make(g: Pinning, image: ir.Tensor) -> ir.Tensor:
-        check_rank(image, 3, 4)
-        windows = []
-        for size, step, spacing, margin in (map(g.pinned, parameters) for parameters in per_axis):
-            g.require(margin, "padding cannot be negative, but is {}", margin)
-            windows.append(Window(size, step, spacing, margin, margin))
-        if image.rank == 4:
-            return patches.im2col(g, image, windows)
-        return views.squeeze(g, patches.im2col(g, views.unsqueeze(g, image, [0]), windows), [0])
 
-    return applied("im2col", make, x, sizes=[extent for pair in pairs for extent in pair])
+def _columns(g: Builder, image: ir.Tensor, per_axis: Sequence[Sequence[ix.Index]]) -> ir.Tensor:
+    check_rank(image, 3, 4)
+    windows = []
+    for size, step, spacing, margin in per_axis:
+        g.require(margin, "padding cannot be negative, but is {}", margin)
+        windows.append(Window(size, step, spacing, margin, margin))
+    if image.rank == 4:
+        return patches.im2col(g, image, windows)
+    return views.squeeze(g, patches.im2col(g, views.unsqueeze(g, image, [0]), windows), [0])
 
 
 def _pair(name: str, value: Pair) -> Sequence[Extent]:
@@ -89,30 +114,35 @@ def _pair(name: str, value: Pair) -> Sequence[Extent]:
     return pair
 
 
-def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    axes = axes_in(tensor_of(x), axis)
-    return applied("softmax", lambda g, operand: normalization.softmax(g, operand, axes), x)
+def softmax(x: Tensor, axis: int | Sequence[int] | None = -1) -> Tensor:
+    x = tensor_of(x)
+    axes = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    return apply(normalization.softmax, x, axes_of(axes, x.ndim))
 
 
-def maximum(a: Operand, b: Operand) -> Tensor:
-    return pointwise("max", a, b)
+def on_tensors(function: Any) -> Callable[..., Tensor]:
+    """One of NumPy's functions, which gives a tensor even if it is given none."""
+
+    def applied(*args: Value, **kwargs: Value) -> Any:
+        protocol = ("ufunc", function, "__call__") if isinstance(function, np.ufunc) else (function,)
+        return call(*protocol, *args, **kwargs)
+
+    applied.__name__ = applied.__qualname__ = function.__name__
+    applied.__doc__ = f"As `numpy.{function.__name__}`."
+    return applied
 
 
-def minimum(a: Operand, b: Operand) -> Tensor:
-    return pointwise("min", a, b)
-
-
-def exp(x: Tensor) -> Tensor:
-    return pointwise("exp", x)
-
-
-def log(x: Tensor) -> Tensor:
-    return pointwise("log", x)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    return pointwise("sqrt", x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    return pointwise("tanh", x)
+def recording_of(outputs: Outputs) -> Recording:
+    if not isinstance(outputs, Mapping):
+        listed = [outputs] if isinstance(outputs, Tensor) else outputs
+        outputs = {f"output{place}": tensor for place, tensor in enumerate(listed)}
+    if not outputs:
+        raise InputError("there are no outputs to compile")
+    for name, tensor in outputs.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise InputError(
+                f"outputs are tensors of einfuse.ops, named by strings; {name!r} is {type(tensor).__name__}"
+            )
+        if len(tensor._parts) > 1:
+            raise InputError(f"the output {name!r} is complex; compile its .real and .imag, or use einfuse.jit")
+    return Recording({name: tensor._parts[0] for name, tensor in outputs.items()})

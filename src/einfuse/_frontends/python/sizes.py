@@ -4,13 +4,49 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import NoReturn, cast
+from typing import Any
 
-from einfuse._base.dtypes import DType
+import numpy as np
+
+from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import ProgramError
-from einfuse._expr.index import Index, as_index
-from einfuse._frontends.python.record import Node, Pinning
+from einfuse._expr.index import Index, as_index, product
+from einfuse._frontends.python.dispatch import Value, call
+from einfuse._frontends.python.record import Node
+from einfuse._frontends.python.tracing import ACTIVE, decide, value_of
+from einfuse._ops.builder import Builder
 from einfuse._tensor import ir
+
+_EXACT: dict[object, Callable[[Index, Index], Index]] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv, np.remainder: operator.mod,
+}  # fmt: skip
+
+
+def _arithmetic(ufunc: np.ufunc, is_reflected: bool = False) -> Callable[[Size, Value], Value]:
+    def method(size: Size, other: Value) -> Value:
+        if isinstance(other, tuple | list | str):
+            return NotImplemented  # which repeats the sequence
+        operands = (other, size) if is_reflected else (size, other)
+        if ufunc in _EXACT and is_whole(other):
+            return _combined(_EXACT[ufunc], *operands)
+        return call("operator", ufunc, *operands)
+
+    return method
+
+
+def _comparison(ufunc: np.ufunc, holds: Callable[[Index], bool]) -> Callable[[Size, Value], Value]:
+    def method(size: Size, other: Value) -> Value:
+        if is_whole(other):
+            return holds(size._index - index_of(other))
+        is_numeric = isinstance(other, float) or hasattr(other, "__array__")
+        return call("operator", ufunc, size, other) if is_numeric else NotImplemented
+
+    return method
+
+
+def _as_int(name: str) -> Callable[..., Value]:
+    return lambda size, *args: getattr(int(size), name)(*map(operator.index, args))
 
 
 class Size:
@@ -19,52 +55,68 @@ class Size:
     def __init__(self, index: Index, measured: tuple[Node, ...]) -> None:
         self._index, self._measured = index, measured
 
-    def __add__(self, other: Extent) -> Extent:
-        return _combined(operator.add, self, other)
+    __add__, __radd__ = _arithmetic(np.add), _arithmetic(np.add, True)
+    __sub__, __rsub__ = _arithmetic(np.subtract), _arithmetic(np.subtract, True)
+    __mul__, __rmul__ = _arithmetic(np.multiply), _arithmetic(np.multiply, True)
+    __floordiv__, __rfloordiv__ = _arithmetic(np.floor_divide), _arithmetic(np.floor_divide, True)
+    __mod__, __rmod__ = _arithmetic(np.remainder), _arithmetic(np.remainder, True)
+    __truediv__, __rtruediv__ = _arithmetic(np.divide), _arithmetic(np.divide, True)
+    __pow__, __rpow__ = _arithmetic(np.power), _arithmetic(np.power, True)
+    __eq__ = _comparison(np.equal, lambda gap: decide(gap) and decide(-gap))
+    __ne__ = _comparison(np.not_equal, lambda gap: not (decide(gap) and decide(-gap)))
+    __lt__, __le__ = _comparison(np.less, lambda d: not decide(d)), _comparison(np.less_equal, lambda d: decide(-d))
+    __gt__, __ge__ = _comparison(np.greater, lambda gap: not decide(-gap)), _comparison(np.greater_equal, decide)
+    __and__, __rand__, __or__, __ror__ = map(_as_int, ("__and__", "__rand__", "__or__", "__ror__"))
+    __lshift__, __rlshift__, __rshift__ = map(_as_int, ("__lshift__", "__rlshift__", "__rshift__"))
+    __xor__, __rxor__, __round__, bit_length = map(_as_int, ("__xor__", "__rxor__", "__round__", "bit_length"))
 
-    def __sub__(self, other: Extent) -> Extent:
-        return _combined(operator.sub, self, other)
+    def __divmod__(self, other: Value) -> tuple[Value, Value]:
+        return self // other, self % other
 
-    def __rsub__(self, other: int) -> Extent:
-        return _combined(operator.sub, other, self)
+    def __neg__(self) -> Extent:
+        return _combined(operator.sub, 0, self)
 
-    def __mul__(self, other: Extent) -> Extent:
-        return _combined(operator.mul, self, other)
+    def __pos__(self) -> Size:
+        return self
 
-    def __floordiv__(self, other: Extent) -> Extent:
-        return _combined(operator.floordiv, self, other)
+    def __abs__(self) -> Extent:
+        return self if decide(self._index) else -self
 
-    def __rfloordiv__(self, other: int) -> Extent:
-        return _combined(operator.floordiv, other, self)
+    def __bool__(self) -> bool:
+        return bool(self != 0)
 
-    def __mod__(self, other: Extent) -> Extent:
-        return _combined(operator.mod, self, other)
+    def __index__(self) -> int:
+        return value_of(self._index, pin=True)
 
-    def __rmod__(self, other: int) -> Extent:
-        return _combined(operator.mod, other, self)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __eq__(self, other: object) -> bool:
-        """Only the same size is known to be equal; of any other, only the call can tell."""
-        if not isinstance(other, Size | int):
-            return NotImplemented
-        if (difference := (self._index - index_of(other)).value) is None:
-            raise ProgramError(f"whether {self} equals {other} is not known until the call")
-        return difference == 0
+    def __float__(self) -> float:
+        return float(value_of(self._index, pin=False))
 
     def __hash__(self) -> int:
-        return hash(self._index)
+        return hash(int(self) if ACTIVE.get() else self._index)
 
-    def __bool__(self) -> NoReturn:
-        raise ProgramError(f"the size {self} is not known until the call, so Python cannot branch on it")
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(int(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **kwargs: Any) -> Value:
+        if ufunc in _EXACT and method == "__call__" and not kwargs and all(map(is_whole, inputs)):
+            return _combined(_EXACT[ufunc], *inputs)
+        return call("ufunc", ufunc, method, *inputs, **kwargs)
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if ACTIVE.get() else format(repr(self), spec)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __repr__(self) -> str:
         return repr(self._index)
 
 
 Extent = int | Size
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, Size | int | np.integer)
 
 
 def extent_of(index: Index, measured: Iterable[Node]) -> Extent:
@@ -78,27 +130,33 @@ def index_of(extent: Extent) -> Index:
         raise ProgramError(f"a size must be a whole number or come from a tensor's shape, not {extent!r}") from None
 
 
-def measured_by(extents: Iterable[object]) -> list[Node]:
-    """The nodes whose shapes these extents were taken from."""
-    return [node for extent in extents if isinstance(extent, Size) for node in extent._measured]
+def symbolic(extent: Extent) -> Size | Index:
+    """As an argument of an operator that takes an `Index`."""
+    return extent if isinstance(extent, Size) else index_of(extent)
+
+
+def derived(function: Callable[..., Index], *extents: Extent) -> Extent:
+    """A function of indices, on extents."""
+    measured = [node for extent in extents if isinstance(extent, Size) for node in extent._measured]
+    return extent_of(function(*map(index_of, extents)), measured)
+
+
+def count_of(extents: Iterable[Extent]) -> Extent:
+    return derived(lambda *indices: product(indices), *extents)
 
 
 def _combined(operation: Callable[[Index, Index], Index], a: Extent, b: Extent) -> Extent:
-    if not all(isinstance(side, Size) or hasattr(side, "__index__") for side in (a, b)):
-        return cast(Extent, NotImplemented)  # so that a tensor on the right gets its turn
-    measured = measured_by([a, b])
-    if operation in (operator.floordiv, operator.mod) and (divisor := index_of(b)).lo < 1:
-        measured.append(_divisor_check(divisor))
-    return extent_of(operation(index_of(a), index_of(b)), measured)
+    if operation not in (operator.floordiv, operator.mod) or (divisor := index_of(b)).lo >= 1:
+        return derived(operation, a, b)
+    if (trace := ACTIVE.get()) and divisor.vars <= trace.sizes.keys():
+        if decide(divisor - 1):
+            return derived(operation, a, b)
+        return int(a) // int(b) if operation is operator.floordiv else int(a) % int(b)
+    check = Node(_positive_divisor, divisor, measured=b._measured if isinstance(b, Size) else ())
+    return derived(lambda _, m, n: operation(m, n), Size(divisor, (check,)), a, b)
 
 
-def _divisor_check(divisor: Index) -> Node:
+def _positive_divisor(g: Builder, divisor: Index) -> ir.Tensor:
     """The index algebra takes divisors to be positive, so each call must see that they are."""
-
-    def make(g: Pinning) -> ir.Tensor:
-        g.require(
-            g.pinned(divisor) - 1, "a size can be divided only by a positive number, not by {}", g.pinned(divisor)
-        )
-        return ir.Tensor("divisor", (), DType.INT64)
-
-    return Node("division", make)
+    g.require(divisor - 1, "a size can be divided only by a positive number, not by {}", divisor)
+    return ir.Tensor("divisor", (), DType.INT64)

@@ -1,194 +1,268 @@
-"""Tensors, as users hold them."""
+"""Tensors, as users hold them. They answer NumPy's protocols, and leave the work to `vocabulary`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
-from einfuse._base.dtypes import Array, DType
-from einfuse._base.errors import ProgramError
-from einfuse._frontends.python.record import Node, Pinning
-from einfuse._frontends.python.sizes import Extent, Size, extent_of, index_of, measured_by
-from einfuse._ops import broadcast, contractions, reductions, scalars, views
-from einfuse._ops.builder import axes_of
-from einfuse._tensor import ir
+from einfuse._base.dtypes import Array
+from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._frontends.python.dispatch import Value, call
+from einfuse._frontends.python.known import known_value
+from einfuse._frontends.python.record import Node
+from einfuse._frontends.python.sizes import Extent, count_of, extent_of
+from einfuse._frontends.python.tracing import ACTIVE, NeedsArray, refused
 
-Axes = int | Sequence[int] | None
+Parts = tuple[Node, ...]  # one, or the real and the imaginary part
+
+
+@dataclass
+class Memory:
+    """What a tensor shares with its views. `protection` says why it cannot be written, if so."""
+
+    writes: int = 0
+    protection: str = ""
+
+
+@dataclass(frozen=True)
+class View:
+    """`read` takes the view from `base`. `write` takes the base and the view's new value, and gives the base's."""
+
+    base: Tensor
+    read: Callable[[Tensor], Tensor]
+    write: Callable[[Tensor, Tensor], Tensor]
+
+
+class NoAttribute(UnsupportedError, AttributeError):
+    pass
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
+    def method(x: Tensor) -> Tensor:
+        result: Tensor = call("operator", ufunc, x)
+        return result
+
+    return method
+
+
+_Binary = Callable[["Tensor", Value], "Tensor"]
+
+
+def _binary(ufunc: np.ufunc) -> tuple[_Binary, _Binary, _Binary]:
+    """An operator, its reflection, and its form in place."""
+
+    def forward(x: Tensor, other: Value) -> Any:
+        return call("operator", ufunc, x, other)
+
+    def reflected(x: Tensor, other: Value) -> Any:
+        return call("operator", ufunc, other, x)
+
+    def in_place(x: Tensor, other: Value) -> Any:
+        return forward(x, other) if x._is_scalar or not ACTIVE.get() else ufunc(x, other, out=x)
+
+    return forward, reflected, in_place
+
+
+def _method(function: Any) -> Callable[..., Tensor]:
+    return lambda x, *args, **kwargs: call(function, x, *args, **kwargs)
 
 
 class Tensor:
-    """A value in a program that has yet to be compiled. Operators broadcast as NumPy's do, but widen only bool."""
+    """An array whose value is not known until the call. NumPy's operators, methods and functions work on it.
 
-    __array_ufunc__ = None  # so that `array + tensor` comes here too
+    Like one of NumPy's scalars, a tensor that `_is_scalar` never changes. Like a Python number, one that `_is_weak`
+    takes the type of the arrays beside it. `_is_dense` says that NumPy's array would surely be C-contiguous.
+    """
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, *parts: Node, is_dense: bool = True) -> None:
+        self._latest, self._memory, self._writes_seen = parts, Memory(), 0
+        self._view: View | None = None
+        self._is_dense, self._is_scalar, self._is_weak = is_dense, not parts[0].outline.rank, False
+
+    @property
+    def _parts(self) -> Parts:
+        if self._view is not None and self._writes_seen != self._memory.writes:
+            self._latest, self._writes_seen = self._view.read(self._view.base)._parts, self._memory.writes
+        return self._latest
+
+    def _write(self, value: Tensor) -> None:
+        """Take a value of this shape and type."""
+        if self._memory.protection or self._is_scalar:
+            raise ProgramError(self._memory.protection or "a scalar cannot be written to")
+        if self._view is not None:
+            self._view.base._write(self._view.write(self._view.base, value))
+        else:
+            self._latest = value._parts
+            self._memory.writes += 1
+
+    def _known(self, use: str) -> Array:
+        value = known_value(self._parts)
+        if value is None:
+            raise refused(NeedsArray(f"a tensor has no value until the call, so {use}"))
+        return value
 
     @property
     def shape(self) -> tuple[Extent, ...]:
-        return tuple(extent_of(extent, [self._node]) for extent in self._node.outline.shape)
+        return tuple(extent_of(extent, self._latest[:1]) for extent in self._latest[0].outline.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._node.outline.dtype.numpy
+        part = self._latest[0].outline.dtype.numpy
+        return part if len(self._latest) == 1 else np.dtype(f"c{2 * part.itemsize}")
 
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        return applied("astype", lambda g, x: broadcast.cast(g, x, DType.of(dtype)), self)
+    @property
+    def ndim(self) -> int:
+        return self._latest[0].outline.rank
 
-    def reshape(self, *shape: Extent) -> Tensor:
-        """The same elements in row-major order. One extent may be -1."""
-        extents = [index_of(extent) for extent in shape]
-        return applied("reshape", lambda g, x: views.reshape(g, x, [*map(g.pinned, extents)]), self, sizes=shape)
+    @property
+    def size(self) -> Extent:
+        return count_of(self.shape)
 
-    def transpose(self, *order: int) -> Tensor:
-        """Axis `k` of the result is axis `order[k]`. With no order, the axes are reversed."""
-        axes = axes_in(self, order) or axes_in(self, None)[::-1]
-        return applied("transpose", lambda g, x: views.transpose(g, x, axes), self)
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return _reduced(self, ir.Reducer.SUM, axis, keepdims)
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Value:
+        return call("function", function, args, kwargs)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return _reduced(self, ir.Reducer.MAX, axis, keepdims)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **kwargs: Any) -> Value:
+        return call("ufunc", ufunc, method, *inputs, **kwargs)
 
-    def __neg__(self) -> Tensor:
-        return pointwise("neg", self)
+    __add__, __radd__, __iadd__ = _binary(np.add)
+    __sub__, __rsub__, __isub__ = _binary(np.subtract)
+    __mul__, __rmul__, __imul__ = _binary(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _binary(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _binary(np.remainder)
+    __pow__, __rpow__, __ipow__ = _binary(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _binary(np.matmul)
+    __and__, __rand__, __iand__ = _binary(np.bitwise_and)
+    __or__, __ror__, __ior__ = _binary(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _binary(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _binary(np.right_shift)
+    __divmod__, __rdivmod__ = _binary(np.divmod)[:2]
+    __lt__, __gt__ = _binary(np.less)[:2]
+    __le__, __ge__ = _binary(np.less_equal)[:2]
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
-    def __add__(self, other: Operand) -> Tensor:
-        return pointwise("add", self, other)
+    def __eq__(self, other: Value) -> Value:
+        return NotImplemented if other is None or isinstance(other, str) else call("operator", np.equal, self, other)
 
-    def __radd__(self, other: Operand) -> Tensor:
-        return pointwise("add", other, self)
+    def __ne__(self, other: Value) -> Value:
+        return NotImplemented if (equal := self.__eq__(other)) is NotImplemented else ~equal
 
-    def __sub__(self, other: Operand) -> Tensor:
-        return pointwise("sub", self, other)
+    def __hash__(self) -> int:
+        return hash(self.item()) if self._is_scalar and ACTIVE.get() else object.__hash__(self)
 
-    def __rsub__(self, other: Operand) -> Tensor:
-        return pointwise("sub", other, self)
+    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
+    sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))
+    max, min, argmax, argmin, all, any = map(_method, (np.max, np.min, np.argmax, np.argmin, np.all, np.any))
+    cumsum, cumprod, argsort, argpartition = map(_method, (np.cumsum, np.cumprod, np.argsort, np.argpartition))
+    ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
+    dot, trace, diagonal, clip, round = map(_method, (np.dot, np.trace, np.diagonal, np.clip, np.round))
+    astype, view, nonzero, searchsorted = map(_method, (np.astype, np.ndarray.view, np.nonzero, np.searchsorted))
+    T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
+    real = property(_method(np.real), lambda x, value: x.real.fill(value))
+    imag = property(_method(np.imag), lambda x, value: x.imag.fill(value))
 
-    def __mul__(self, other: Operand) -> Tensor:
-        return pointwise("mul", self, other)
+    def reshape(self, *shape: Value, order: str = "C") -> Tensor:
+        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, order=order)
 
-    def __rmul__(self, other: Operand) -> Tensor:
-        return pointwise("mul", other, self)
+    def transpose(self, *order: Value) -> Tensor:
+        return _method(np.transpose)(self, order[0] if len(order) == 1 else order or None)
 
-    def __truediv__(self, other: Operand) -> Tensor:
-        return pointwise("div", self, other)
+    def copy(self, order: str = "C") -> Tensor:
+        return self if self._is_scalar else _method(np.copy)(self, order)
 
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return pointwise("div", other, self)
+    def __copy__(self) -> Tensor:
+        return self.copy("K")
 
-    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return NotImplemented if other is None else pointwise("eq", self, other)
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.copy("K")
 
-    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return NotImplemented if other is None else pointwise("ne", self, other)
+    def flatten(self, order: str = "C") -> Tensor:
+        return self.ravel(order).copy()
 
-    def __lt__(self, other: Operand) -> Tensor:
-        return pointwise("lt", self, other)
+    def conjugate(self) -> Tensor:
+        return self if len(self._latest) == 1 else _unary(np.conjugate)(self)
 
-    def __le__(self, other: Operand) -> Tensor:
-        return pointwise("le", self, other)
+    conj = conjugate
 
-    def __gt__(self, other: Operand) -> Tensor:
-        return pointwise("lt", other, self)
+    def fill(self, value: Value) -> None:
+        self[...] = value
 
-    def __ge__(self, other: Operand) -> Tensor:
-        return pointwise("le", other, self)
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = call(np.sort, self, *args, **kwargs)
 
-    def __and__(self, other: Operand) -> Tensor:
-        return pointwise("and", self, other)
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = call(np.partition, self, *args, **kwargs)
 
-    def __or__(self, other: Operand) -> Tensor:
-        return pointwise("or", self, other)
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor without axes has no length")
+        return operator.index(self.shape[0])
 
-    def __invert__(self) -> Tensor:
-        return pointwise("not", self)
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[place] for place in range(len(self)))
 
-    __rand__, __ror__ = __and__, __or__
-    __hash__ = object.__hash__
+    def __contains__(self, value: Value) -> bool:
+        return bool((self == value).any())
 
-    def __matmul__(self, other: Tensor | Array) -> Tensor:
-        return applied("matmul", contractions.matmul, self, other)
+    def __bool__(self) -> bool:
+        return bool(self._known("Python cannot branch on it; choose with numpy.where"))
 
-    def __rmatmul__(self, other: Array) -> Tensor:
-        return applied("matmul", contractions.matmul, other, self)
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"{self!r} is not an integer")
+        return int(self)
 
-    def __bool__(self) -> NoReturn:
-        raise ProgramError("a tensor has no value until the call, so Python cannot branch on it")
+    def item(self, *place: Any) -> Any:
+        return self._known("it cannot become a Python number").item(*place)
+
+    def tolist(self) -> Any:
+        return self._known("it cannot become a list").tolist()
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._known("it cannot become a NumPy array, or be written into one"), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a tensor has no attribute {name!r}")
+        raise refused(NoAttribute(f"ndarray.{name} cannot be compiled"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self._is_weak and ACTIVE.get() else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __repr__(self) -> str:
-        return f"<einfuse.ops.Tensor {self.dtype}{list(self.shape)}>"
+        return f"<einfuse.ops.Tensor {self.dtype}{list(self._latest[0].outline.shape)}>"
 
 
-Operand = Tensor | Array | Size | float
-
-
-def constant(array: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """A copy of `array` as part of the program, so that it can be packed when compiling."""
-    try:
-        copy = np.array(array, dtype)
-    except (OverflowError, TypeError, ValueError) as error:
-        raise ProgramError(f"cannot make a constant: {error}") from None
-    copy = copy.astype(DType.of(copy.dtype).numpy, copy=False)  # into this machine's byte order
-    return Tensor(Node("constant", lambda g: ir.Constant("constant", copy)))
-
-
-def tensor_of(operand: object) -> Tensor:
-    if not isinstance(operand, Tensor | np.ndarray):
-        raise ProgramError(f"an operand must be a tensor or a NumPy array, not {type(operand).__name__}")
-    return operand if isinstance(operand, Tensor) else constant(operand)
-
-
-def applied(name: str, make: Callable[..., ir.Tensor], *operands: object, sizes: Sequence[object] = ()) -> Tensor:
-    """The result of `make(builder, *operands)`, which also uses `sizes`."""
-    return Tensor(Node(name, make, [tensor_of(operand)._node for operand in operands], measured_by(sizes)))
-
-
-def pointwise(operator: str, *operands: Operand) -> Tensor:
-    """A scalar operator on each element. Numbers, sizes and truth values take the type of the other tensors."""
-    typed = [operand.dtype for operand in operands if isinstance(operand, Tensor | np.ndarray)]
-    if not typed:
-        raise ProgramError(f"{operator} needs a tensor among its operands")
-    dtype = DType.of(next((kind for kind in typed if kind != np.bool_), typed[0]))
-    if operator == "div" and not dtype.is_float:
-        raise ProgramError(f"/ needs floats, not {dtype}; convert with astype")
-    tensors = [x if isinstance(x, Tensor | np.ndarray) else _scalar(x, dtype) for x in operands]
-
-    def make(g: Pinning, *xs: ir.Tensor) -> ir.Tensor:
-        return broadcast.apply(g, operator, *(broadcast.cast(g, x, dtype) if x.dtype is DType.BOOL else x for x in xs))
-
-    return applied(operator, make, *tensors)
-
-
-def axes_in(x: Tensor, axis: Axes) -> list[int]:
-    rank = len(x.shape)
-    return axes_of(range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis], rank)
-
-
-def _scalar(value: Size | float, dtype: DType) -> Tensor:
-    if isinstance(value, Size):
-        index = index_of(value)
-        return applied(
-            "size", lambda g: g.compute("size", (), lambda _: scalars.number(g.pinned(index), dtype)), sizes=[value]
-        )
-    if not isinstance(value, int | float | np.integer | np.floating):
-        raise ProgramError(f"an operand must be a tensor, a NumPy array or a number, not {type(value).__name__}")
-    if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
-        raise ProgramError(f"{value} is not a value of {dtype}; convert the tensor with astype")
-    return constant(value, dtype.numpy)
-
-
-def _reduced(x: Tensor, reducer: ir.Reducer, axis: Axes, keepdims: bool) -> Tensor:
-    axes = axes_in(x, axis)
-
-    def make(g: Pinning, operand: ir.Tensor) -> ir.Tensor:
-        result = reductions.reduce(g, operand, axes, reducer)
-        return result if keepdims else views.squeeze(g, result, axes)
-
-    if reducer is ir.Reducer.SUM and x.dtype == np.bool_:
-        raise ProgramError("cannot sum bool; convert with astype")
-    return applied(reducer.name.lower(), make, x)
+def view_of(
+    base: Tensor, read: Callable[[Tensor], Tensor], write: Callable[[Tensor, Tensor], Tensor], is_dense: bool = False
+) -> Tensor:
+    view = Tensor(*read(base)._parts)
+    view._is_dense, view._is_scalar = is_dense and base._is_dense, False
+    if not base._is_scalar:
+        view._view, view._memory, view._writes_seen = View(base, read, write), base._memory, base._memory.writes
+    return view

@@ -1,0 +1,51 @@
+"""What a function's code refers to, and whose code it is."""
+
+import dis
+import functools
+import sys
+import sysconfig
+from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple
+
+from einfuse._frontends.python.places import is_library
+
+_INSTALLED = (sysconfig.get_path("stdlib"), "<frozen")
+
+
+class Names(NamedTuple):
+    """`rebinds` says that it assigns a variable outside itself."""
+
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+    rebinds: bool
+
+
+@functools.lru_cache(1024)
+def names_in(code: CodeType) -> Names:
+    """Those of the functions that it defines are included."""
+    instructions, pending = list[dis.Instruction](), [code]
+    while pending:
+        instructions += dis.get_instructions(part := pending.pop())
+        pending += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
+
+    def named(*suffixes: str) -> frozenset[str]:
+        return frozenset(x.argval for x in instructions if x.opname.endswith(suffixes))
+
+    rebinds = named("STORE_GLOBAL", "DELETE_GLOBAL") or named("STORE_DEREF", "DELETE_DEREF") & set(code.co_freevars)
+    attributes = named("_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    return Names(named("_GLOBAL", "LOAD_NAME"), attributes, named("IMPORT_NAME"), bool(rebinds))
+
+
+def is_authors(value: FunctionType | ModuleType | type, package: str) -> bool:
+    """Whether it is of the traced function's `package`, or else of no installed one."""
+    if isinstance(value, FunctionType):
+        module, file = value.__globals__.get("__name__"), value.__code__.co_filename
+    else:
+        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+    top = str(module).partition(".")[0]
+    if is_library(top):
+        return False
+    is_installed = file.startswith(_INSTALLED) or "-packages" in file or (not file and top in sys.stdlib_module_names)
+    return top == package or not is_installed
