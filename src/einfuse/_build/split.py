@@ -6,7 +6,7 @@ what its round needs, so as much as possible is fused in the last.
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from einfuse._tensor.control import (
     Rebuilder,
     Room,
     comes_from_host,
+    free_sizes,
     sizes_in,
     sizes_used,
 )
@@ -73,7 +74,7 @@ def _split(program: Program, settings: Settings) -> tuple[Block, list[Program]]:
         program = grow_in_place(program, settings.state)
     feeds, splitter = tuple(range(len(program.inputs))), _Splitter(len(program.inputs))
     if program.measures or any(isinstance(tensor, Key | Room | Control) for tensor in program.tensors):
-        return splitter.block(program, feeds), splitter.pieces
+        return splitter.block(program, feeds, ()), splitter.pieces
     results = splitter.fresh(len(program.outputs))
     return Block((Launch(0, feeds, results),), results), [program]
 
@@ -163,8 +164,8 @@ class _Splitter:
     def fresh(self, count: int) -> tuple[int, ...]:
         return tuple(itertools.islice(self._registers, count))
 
-    def block(self, program: Program, arguments: Sequence[int]) -> Block:
-        """An output that is already in a register stays there."""
+    def block(self, program: Program, arguments: Sequence[int], known: Sequence[Guard]) -> Block:
+        """`known` are the guards that have been checked. An output that is already in a register stays there."""
         levels = _levels(program)
         places: dict[Tensor, int] = dict(zip(program.inputs, arguments, strict=True))
         places |= {x: next(self._registers) for x in program.tensors if isinstance(x, Key | Room)}
@@ -177,12 +178,13 @@ class _Splitter:
                 if isinstance(x, Room) and levels[x] == level
             ]
             if this.kept:
-                steps.append(self._launch(this, places))
+                steps.append(self._launch(this, places, known))
             elif this.guards:
                 steps.append(Check(tuple(this.guards)))
+            known = [*known, *this.guards]
             for control in this.controls:
                 written = self.fresh(len(control.bodies[0].outputs))
-                steps.append(self._control(control, [places[operand] for operand in control.operands], written))
+                steps.append(self._control(control, [places[operand] for operand in control.operands], written, known))
                 places |= {
                     x: written[x.place] for x in program.tensors if isinstance(x, Outcome) and x.control is control
                 }
@@ -193,24 +195,33 @@ class _Splitter:
                 results[place] = register
         return Block(tuple(steps), tuple(results))
 
-    def _launch(self, this: _Round, places: dict[Tensor, int]) -> Launch:
+    def _launch(self, this: _Round, places: dict[Tensor, int], known: Sequence[Guard]) -> Launch:
+        """The piece repeats the earlier guards on its own sizes, since its reads may rest on them."""
         rooms = {x: x.base for x in this.kept if isinstance(x, Scatter) and isinstance(x.base, Room)}
         feeds = {x: (Reserve if x in rooms.values() else Input)(x.name, x.shape, x.dtype) for x in this.given}
         outputs = tuple(Output(x.name, x.shape, x) for x in this.kept)
         held = (x.base if isinstance(x, Scatter) else x for x in this.given)
         facts = [Guard(x.capacity.index - x.length, "a state has no room to grow") for x in held if isinstance(x, Room)]
-        self.pieces.append(Rebuilder(feeds).program(Program(tuple(feeds.values()), outputs, (*this.guards, *facts))))
+        piece = Rebuilder(feeds).program(Program(tuple(feeds.values()), outputs, (*this.guards, *facts)))
+        sizes = free_sizes(piece)
+        repeated = (guard for guard in known if sizes.issuperset(guard.nonneg.vars))
+        self.pieces.append(replace(piece, guards=(*piece.guards, *repeated)))
         places |= {x: places[rooms[x]] if x in rooms else next(self._registers) for x in this.kept}
         operands, results = tuple(places[x] for x in this.given), tuple(places[x] for x in this.kept if x not in rooms)
         return Launch(len(self.pieces) - 1, operands, results)
 
-    def _control(self, control: Control, operands: Sequence[int], results: tuple[int, ...]) -> Step:
+    def _control(
+        self, control: Control, operands: Sequence[int], results: tuple[int, ...], known: Sequence[Guard]
+    ) -> Step:
         if isinstance(control, Loop):
             (body,), count = control.bodies, control.states
             counter, states = next(self._registers), self.fresh(count)
-            block = self.block(body, [counter, *states, *operands[count:]])
+            block = self.block(body, [counter, *states, *operands[count:]], known)
             initial, slices = tuple(operands[:count]), _ports(body.outputs[count:])
             return Repeat(control.count, control.is_conditional, counter, initial, states, slices, block, results)
         then, otherwise = control.bodies
-        sides = self.block(then, operands[: len(then.inputs)]), self.block(otherwise, operands[len(then.inputs) :])
+        sides = (
+            self.block(then, operands[: len(then.inputs)], known),
+            self.block(otherwise, operands[len(then.inputs) :], known),
+        )
         return If(control.count, *sides, results)

@@ -1,20 +1,16 @@
 """Operators that keep as many elements as the data decides. Each counts them first, and that count becomes a size."""
 
-import math
-from collections.abc import Sequence
-
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.build import apply, select
-from einfuse._expr.index import Index, maximum, minimum, product
+from einfuse._expr.index import maximum, minimum, product
 from einfuse._expr.scalar import Expr
 from einfuse._ops import reductions
 from einfuse._ops.broadcast import cast, elementwise
 from einfuse._ops.builder import Builder, axis_of, check_rank, replaced
-from einfuse._ops.control import loop
 from einfuse._ops.generators import full
 from einfuse._ops.indexing import gather, scatter_elements
-from einfuse._ops.scalars import add, div, mul, sub
+from einfuse._ops.scalars import div, sub
 from einfuse._ops.scans import cumulative
 from einfuse._ops.sorting import lexical_order, order_key, top_places
 from einfuse._ops.views import narrow, reshape, transpose
@@ -40,7 +36,7 @@ def true_places(g: Builder, mask: Tensor) -> Tensor:
     return found
 
 
-def _coordinates(g: Builder, flat: Tensor, shape: Shape) -> Tensor:
+def coordinates(g: Builder, flat: Tensor, shape: Shape) -> Tensor:
     """A row of subscripts for each axis."""
 
     def body(i: Shape) -> Expr:
@@ -56,7 +52,7 @@ def _coordinates(g: Builder, flat: Tensor, shape: Shape) -> Tensor:
 
 def nonzero(g: Builder, x: Tensor) -> Tensor:
     """`numpy.array(numpy.nonzero(x))`."""
-    return _coordinates(g, true_places(g, x), g.resolve(x.shape))
+    return coordinates(g, true_places(g, x), g.resolve(x.shape))
 
 
 def compress(g: Builder, x: Tensor, condition: Tensor, axis: int) -> Tensor:
@@ -100,80 +96,3 @@ def unique(g: Builder, x: Tensor, axis: int, is_sorted: bool) -> list[Tensor]:
 
 def _unpermuted(g: Builder, values: Tensor, order: Tensor) -> Tensor:
     return scatter_elements(g, full(g, values.shape, build.const(0, values.dtype)), order, values, 0, None)
-
-
-def _corners(box: Sequence[Expr], is_centred: bool) -> list[Expr]:
-    """The least and the greatest coordinate along one axis, and then along the other."""
-    pairs = [(box[axis], box[axis + 2]) for axis in range(2)]
-    if is_centred:
-        return [end for middle, size in pairs for end in (sub(middle, div(size, 2)), add(middle, div(size, 2)))]
-    return [apply(extreme, *pair) for pair in pairs for extreme in ("min", "max")]
-
-
-def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
-    """The area of two boxes' intersection over that of their union; 0 if they do not meet."""
-    sides = [apply("max", sub(apply("min", a[x + 1], b[x + 1]), apply("max", a[x], b[x])), 0) for x in (0, 2)]
-    common, areas = mul(*sides), [mul(sub(box[1], box[0]), sub(box[3], box[2])) for box in (a, b)]
-    return select(apply("lt", 0, common), div(common, sub(add(*areas), common)), 0)
-
-
-def non_max_suppression(
-    g: Builder, boxes: Tensor, scores: Tensor, most: Index, overlap: Expr, threshold: Expr | None, is_centred: bool
-) -> Tensor:
-    """Rows of (image, class, box). Each trip of a loop picks the best remaining box of every image and class."""
-    check_rank(scores, 3, 3)
-    images, classes, n = scores.shape
-    g.equate_shapes(boxes.shape, [images, n, 4], "the boxes and four corners for each score")
-    count = n
-    if threshold is not None:
-        passes = elementwise(g, "passes", lambda score: apply("lt", threshold, score), scores)
-        scores = elementwise(g, "score", lambda keep, score: select(keep, score, -math.inf), passes, scores)
-        counts = reductions.total(g, cast(g, passes, DType.INT32), [2])
-        count = g.measure(reductions.reduce(g, counts, [0, 1], Reducer.MAX)[0, 0, 0])
-    order = top_places(g, scores, count, True)
-    alive = g.compute(
-        "alive",
-        order.shape,
-        lambda i: (
-            build.TRUE
-            if threshold is None
-            else apply("lt", build.index_value(i[2]), build.cast(counts[i[0], i[1], 0], DType.INT64))
-        ),
-    )
-
-    def corner(which: int) -> Tensor:
-        def body(i: Shape) -> Expr:
-            return _corners([boxes[i[0], build.lookup(order[i], n), k] for k in range(4)], is_centred)[which]
-
-        return g.compute("corner", order.shape, body)
-
-    corners, none = list(map(corner, range(4))), build.index_value(count)
-
-    def step(_: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        left = states[1]
-        best = g.reduce(
-            "best",
-            [images, classes],
-            [count],
-            Reducer.MIN,
-            lambda i, k: select(left[i + k], build.index_value(k[0]), none),
-        )
-
-        def at_best(i: Shape) -> Shape:
-            return (*i[:2], build.lookup(apply("min", best[i[:2]], sub(none, 1)), count))
-
-        def survives(i: Shape) -> Expr:
-            covers = apply("lt", overlap, _overlap([x[i] for x in corners], [x[at_best(i)] for x in corners]))
-            return build.all_of([left[i], apply("lt", best[i[:2]], build.index_value(i[2])), apply("not", covers)])
-
-        following = g.compute("alive", left.shape, survives)
-        picked = g.compute("picked", best.shape, lambda i: select(apply("lt", best[i], none), order[at_best(i)], -1))
-        return [g.reduce("any", [], left.shape, Reducer.ANY, lambda _, k: following[k]), following, picked]
-
-    *_, picks = loop(g, minimum(most, count), [full(g, [], build.TRUE), alive], step, is_conditional=True)
-    picks = transpose(g, picks, [1, 2, 0])
-    places = true_places(g, elementwise(g, "is_picked", lambda pick: apply("le", 0, pick), picks))
-    owners, picked = _coordinates(g, places, picks.shape), gather(g, reshape(g, picks, [picks.size]), places, 0)
-    return g.compute(
-        "selected", [places.shape[0], 3], lambda i: select(build.less(i[1], 2), owners[i[::-1]], picked[i[0]])
-    )

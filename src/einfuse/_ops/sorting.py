@@ -18,12 +18,13 @@ from einfuse._ops.broadcast import elementwise
 from einfuse._ops.builder import Builder, axis_of
 from einfuse._ops.control import loop
 from einfuse._ops.indexing import gather_elements, row
-from einfuse._ops.views import narrow, transpose, unsqueeze
+from einfuse._ops.views import narrow, transpose
 from einfuse._tensor.ir import Constant, Reducer, Shape, Tensor
 from einfuse._tensor.patterns import estimate
 
 _LONGEST_COUNTED = 256
 _BLOCK = 16
+_SYMBOLIC_LEVELS = 3  # of blocks within blocks, for an axis whose length is not known
 _PLACE_BITS = 32
 _LAST = DType.INT64.highest
 # Each pass pairs place i with i ^ mask and puts the smaller first, so missing places can stand for infinity.
@@ -43,6 +44,12 @@ def order_key(value: Expr) -> Expr:
         signed = DType(f"int{dtype.bits}")
         value = apply("xor", build.cast(value, signed), signed.lowest)
     return build.cast(value, DType.INT64)
+
+
+def sort_key(value: Expr, largest: bool) -> Expr:
+    """An integer of 32 or 64 bits that is least for the best value."""
+    key = build.cast(order_key(value), DType.INT32 if value.dtype.bits <= 32 else DType.INT64)
+    return apply("not", key) if largest else key
 
 
 def _network(g: Builder, items: Tensor, precedes: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -71,60 +78,91 @@ def _network(g: Builder, items: Tensor, precedes: Callable[[Tensor, Tensor], Ten
     return loop(g, g.measure(g.reduce("passes", [], [_PLACE_BITS], Reducer.SUM, passes)[()]), [items], step)[0]
 
 
-def _sorted(g: Builder, keys: Tensor, count: Index) -> Tensor:
-    """The `count` smallest keys along the last axis, in order. Only `_LAST` may occur twice."""
-    *rows, n = keys.shape
-    if count.value == 1:
-        return g.reduce("least", [*rows, 1], [n], Reducer.MIN, lambda i, k: keys[(*i[:-1], *k)])
-    if n.hi > _LONGEST_COUNTED:
-        ordered = _network(g, keys, lambda a, b: elementwise(g, "less", lambda x, y: apply("lt", x, y), a, b))
-        return narrow(g, ordered, len(rows), 0, count)
-
-    def is_before(i: Shape, k: Shape) -> Expr:
-        return build.cast(apply("lt", keys[(*i[:-1], *k)], keys[i]), DType.INT64)
+def _counted(g: Builder, places: Tensor, count: Index, precedes: Callable[[Shape, Shape], Expr]) -> Tensor:
+    """The first `count` of `places` along the last axis, by an order in which no two are equal."""
+    *rows, n = places.shape
 
     def ranked(i: Shape, k: Shape) -> Expr:
-        return select(apply("eq", ranks[(*i[:-1], *k)], build.index_value(i[-1])), keys[(*i[:-1], *k)], _LAST)
+        return select(apply("eq", ranks[(*i[:-1], *k)], build.index_value(i[-1])), places[(*i[:-1], *k)], _LAST)
 
-    ranks = g.reduce("rank", keys.shape, [n], Reducer.SUM, is_before)
+    ranks = g.reduce(
+        "rank", places.shape, [n], Reducer.SUM, lambda i, k: build.cast(precedes((*i[:-1], *k), i), DType.INT64)
+    )
     return g.reduce("sorted", [*rows, count], [n], Reducer.MIN, ranked)
 
 
-def _place(key: Expr) -> Expr:
-    return apply("and", key, (1 << _PLACE_BITS) - 1)
+def packed(key: Expr, place: Expr) -> Expr:
+    """An int64 that orders by a key of 32 bits, and then by a place."""
+    return apply("or", apply("shl", build.cast(key, DType.INT64), _PLACE_BITS), place)
 
 
-def _smallest(g: Builder, keys: Tensor, count: Index, span: int = 1) -> Tensor:
-    """As `_sorted`, for keys that end in their place times `span`. The best lie in the blocks with the best minima."""
+def place_in(word: Expr) -> Expr:
+    return apply("and", word, (1 << _PLACE_BITS) - 1)
+
+
+def _sorted(g: Builder, keys: Tensor, places: Tensor, count: Index) -> Tensor:
+    """The `places` of the `count` smallest keys along the last axis, in order. They are distinct, and break ties."""
     *rows, n = keys.shape
+    if keys.dtype is DType.INT32:
+        words = elementwise(g, "word", packed, keys, places)
+        if count.value == 1:
+            best = g.reduce("least", [*rows, 1], [n], Reducer.MIN, lambda i, k: words[(*i[:-1], *k)])
+        elif n.hi <= _LONGEST_COUNTED:
+            return _counted(g, places, count, lambda a, b: apply("lt", words[a], words[b]))
+        else:
+            best = _network(g, words, lambda a, b: elementwise(g, "less", lambda x, y: apply("lt", x, y), a, b))
+        return elementwise(g, "place", place_in, narrow(g, best, len(rows), 0, count))
+
+    def precedes(a: Shape, b: Shape) -> Expr:
+        return select(apply("eq", keys[a], keys[b]), apply("lt", places[a], places[b]), apply("lt", keys[a], keys[b]))
+
+    if n.hi <= _LONGEST_COUNTED:
+        return _counted(g, places, count, precedes)
+
+    def wins(a: Tensor, b: Tensor) -> Tensor:
+        return g.compute("less", a.shape, lambda i: precedes(*((*i[:-1], build.lookup(x[i], n)) for x in (a, b))))
+
+    order = narrow(g, _network(g, _numbered(g, keys.shape), wins), len(rows), 0, count)
+    return gather_elements(g, places, order, len(rows))
+
+
+def _numbered(g: Builder, shape: Sequence[Index]) -> Tensor:
+    return g.compute("places", shape, lambda i: build.index_value(i[-1]))
+
+
+def _smallest(g: Builder, x: Tensor, key: Callable[[Expr], Expr], count: Index, levels: int) -> Tensor:
+    """Where the `count` smallest keys lie along the last axis. They lie in the blocks with the smallest minima."""
+    (*rows, n), keys = x.shape, elementwise(g, "key", key, x)
     is_worthwhile = n.hi > _LONGEST_COUNTED and 2 * _BLOCK * estimate(count, 1) < n.hi
-    if count.value == 1 or not is_worthwhile or (n.value is None and span > 1):
-        return _sorted(g, keys, count)
+    if (count.value == 1 and keys.dtype is DType.INT32) or not is_worthwhile or (n.value is None and levels <= 0):
+        return _sorted(g, keys, _numbered(g, keys.shape), count)
 
     def member(leading: Shape, place: Index) -> Expr:
-        return build.when(build.less(place, n), keys[(*leading, place)], _LAST)
+        return build.when(build.less(place, n), key(x[(*leading, place)]), keys.dtype.highest)
 
     blocks = ceil_div(n, _BLOCK)
     minima = g.reduce(
         "minima", [*rows, blocks], [_BLOCK], Reducer.MIN, lambda i, k: member(i[:-1], i[-1] * _BLOCK + k[0])
     )
-    best = _smallest(g, minima, minimum(count, blocks), span * _BLOCK)
+    best = _smallest(g, minima, lambda least: least, minimum(count, blocks), levels - 1)
 
-    def candidate(i: Shape) -> Expr:
-        block = build.lookup(apply("div", _place(best[(*i[:-1], i[-1] // _BLOCK)]), span * _BLOCK), blocks)
-        return member(i[:-1], block * _BLOCK + i[-1] % _BLOCK)
+    def place(i: Shape) -> Index:
+        return build.lookup(best[(*i[:-1], i[-1] // _BLOCK)], blocks) * _BLOCK + i[-1] % _BLOCK
 
-    return _sorted(g, g.compute("candidates", [*rows, best.shape[-1] * _BLOCK], candidate), count)
+    shape = [*rows, best.shape[-1] * _BLOCK]
+    candidates = g.compute("candidates", shape, lambda i: member(i[:-1], place(i)))
+    g.require(shape[-1] - count, "cannot take {} elements from an axis of {}", count, n)
+    return _sorted(g, candidates, g.compute("places", shape, lambda i: build.index_value(place(i))), count)
 
 
-def _check_length(g: Builder, n: Index) -> None:
-    g.require((1 << _PLACE_BITS) - 1 - n, "an axis of {} elements is too long to sort", n)
+def check_length(g: Builder, n: Index) -> None:
+    g.require((1 << _PLACE_BITS) - _BLOCK - n, "an axis of {} elements is too long to sort", n)
 
 
 def lexical_order(g: Builder, keys: Tensor) -> Tensor:
     """The places along the last axis but one that put the rows of int64 `keys` in order."""
     *rows, n, width = keys.shape
-    _check_length(g, n)
+    check_length(g, n)
 
     def precedes(a: Tensor, b: Tensor) -> Tensor:
         def verdict(i: Shape, k: Shape) -> Expr:
@@ -138,7 +176,7 @@ def lexical_order(g: Builder, keys: Tensor) -> Tensor:
 
         return elementwise(g, "less", wins, g.reduce("compare", a.shape, [width], Reducer.MIN, verdict), a, b)
 
-    return _network(g, g.compute("places", [*rows, n], lambda i: build.index_value(i[-1])), precedes)
+    return _network(g, _numbered(g, [*rows, n]), precedes)
 
 
 def top_places(g: Builder, x: Tensor, count: Index, largest: bool) -> Tensor:
@@ -146,14 +184,8 @@ def top_places(g: Builder, x: Tensor, count: Index, largest: bool) -> Tensor:
     n = x.shape[-1]
     g.require(count, "cannot take {} elements", count)
     g.require(n - count, "cannot take {} elements from an axis of {}", count, n)
-    keys = elementwise(g, "key", lambda value: apply("not", order_key(value)) if largest else order_key(value), x)
-    if x.dtype.bits + _PLACE_BITS > 64:
-        return narrow(g, lexical_order(g, unsqueeze(g, keys, [-1])), x.rank - 1, 0, count)
-    _check_length(g, n)
-    packed = g.compute(
-        "key", x.shape, lambda i: apply("or", apply("shl", keys[i], _PLACE_BITS), build.index_value(i[-1]))
-    )
-    return elementwise(g, "place", _place, _smallest(g, packed, count))
+    check_length(g, n)
+    return _smallest(g, x, lambda value: sort_key(value, largest), count, _SYMBOLIC_LEVELS)
 
 
 def top_k(g: Builder, x: Tensor, count: Index, axis: int, largest: bool) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,7 @@ def best_places(x, count, largest):
         ("uint32", 300, 290, True),
         ("int8", "n", 3, False),
         ("uint64", 9, 4, True),
+        ("int64", 70_000, 5, True),
     ],
 )
 def test_top_k(dtype, length, count, largest):
@@ -109,11 +110,14 @@ def test_non_max_suppression(is_centred, threshold):
         (1, 2, 9, 0, 0),
         (1, 2, 9, 4, 2),
         (1, 1, 0, 4, 0),
+        (1, 2, 3000, 50, 0),
     ]:
         feeds = {
             "boxes": RNG.random((b, n, 4), np.float32),
             "scores": RNG.integers(0, 50, (b, c, n)).astype(np.float32) / 50,
         }
+        if n > 1000:  # a few crowds, so that most boxes are dropped in sweeps
+            feeds["boxes"] = np.float32([0, 0, 2, 2]) + feeds["boxes"] + 9 * RNG.integers(0, 20, (b, n, 1)).astype("f")
         feeds |= {"most": np.array(most), "overlap": np.array(0.3, np.float32), "least": np.array(least, np.float32)}
         for outputs in guarded_runs(module.run, feeds):
             assert_same(outputs, judge(feeds))

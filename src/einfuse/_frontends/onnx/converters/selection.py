@@ -7,6 +7,7 @@ from einfuse._expr.index import ZERO
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import selection, sorting, views
 from einfuse._ops.builder import Builder
+from einfuse._ops.suppression import non_max_suppression
 from einfuse._tensor.ir import Tensor
 
 
@@ -42,4 +43,4 @@ def _non_max_suppression(g: Builder, node: Node) -> Tensor:
     overlap = build.const(0, node.x.dtype) if node.optional(3) is None else node.scalar(3)
     threshold = None if node.optional(4) is None else node.scalar(4)
     is_centred = node.choice("center_point_box", {0: False, 1: True})
-    return selection.non_max_suppression(g, node.x, node.input(1), most, overlap, threshold, is_centred)
+    return non_max_suppression(g, node.x, node.input(1), most, overlap, threshold, is_centred)

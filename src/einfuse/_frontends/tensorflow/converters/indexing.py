@@ -12,6 +12,7 @@ from einfuse._ops.builder import Builder, axis_of
 from einfuse._ops.generators import full
 from einfuse._ops.scans import cumulative
 from einfuse._ops.subscripts import from_front_only
+from einfuse._ops.suppression import non_max_suppression
 from einfuse._tensor.ir import Reducer, Tensor
 
 _REDUCERS = {"Sum": Reducer.SUM, "Prod": Reducer.PRODUCT, "Max": Reducer.MAX, "Min": Reducer.MIN}
@@ -99,5 +100,5 @@ def _where(g: Builder, node: Node) -> Tensor:
 def _suppress(g: Builder, node: Node) -> Tensor:
     boxes, scores = views.unsqueeze(g, node.x, [0]), views.unsqueeze(g, node.input(1), [0, 1])
     threshold = node.scalar(4) if node.operator.endswith("V3") else None
-    rows = selection.non_max_suppression(g, boxes, scores, node.extents(2, 1)[0], node.scalar(3), threshold, False)
+    rows = non_max_suppression(g, boxes, scores, node.extents(2, 1)[0], node.scalar(3), threshold, False)
     return g.compute("box", rows.shape[:1], lambda i: build.cast(rows[i[0], 2], DType.INT32))
