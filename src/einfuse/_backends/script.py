@@ -13,7 +13,7 @@ from einfuse._target.cpu import Target
 from einfuse._tensor.contraction import product_of
 from einfuse._tensor.ir import Stage, flatten, row_major_strides, tensor_of
 from einfuse._tensor.kernel import Kernel
-from einfuse._tensor.patterns import estimate
+from einfuse._tensor.patterns import estimate, in_step
 
 _DRIFT = 0.04
 IRREGULAR = 1 << 40  # the stride of an access that is not affine
@@ -91,15 +91,7 @@ class Loops:
 
 def following(nest: Nest, name: str, axis: int) -> dict[str, int]:
     """For a stage and those that lead to it, the axis that is read in step with this one of its own."""
-    found = {name: axis}
-    for stage in (block.stage for block in reversed(nest.blocks) if block.name in found):
-        index = stage.all_axes[found[stage.name]].index
-        found |= {
-            x.source.name: x.indices.index(index)
-            for x in stage.reads
-            if x.source.name in nest.by_name and index in x.indices
-        }
-    return found
+    return in_step([block.stage for block in nest.blocks], {name: axis}, lambda tensor: tensor.name)
 
 
 def reused_row(nest: Nest, name: str, shared: int) -> int:

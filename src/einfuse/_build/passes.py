@@ -1,6 +1,5 @@
 """The passes over a program, in order, each with the form that it needs and the form that it leaves."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,11 +16,12 @@ from einfuse._rewrite.integers import sum_as_integers
 from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.ordering import order_products
 from einfuse._rewrite.parity import split_by_parity
+from einfuse._rewrite.stacks import stack_reductions
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
 from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Program
-from einfuse._tensor.verify import Level, Verifier
+from einfuse._tensor.verify import Level, Verifier, is_verifying
 
 
 @dataclass(frozen=True)
@@ -71,25 +71,21 @@ PASSES = (
     Pass("Winograd", INLINED, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _uses_winograd),
     Pass("dot products", NORMAL, NORMAL, lambda x, to: use_dot_products(x, to.target.dot or ""), _has_dot),
     _INLINE,
+    Pass("stack reductions", INLINED, INLINED, lambda x, _: stack_reductions(x)),
     Pass("align reductions", INLINED, INLINED, lambda x, _: align_reductions(x)),
     Pass("privatize windows", INLINED, WRITTEN, lambda x, _: privatize_windows(x)),  # any other would share the copies
 )
 
 
 def rewrite(program: Program, settings: Settings) -> Program:
-    """With `EINFUSE_VERIFY` set, as it is in tests, the program is verified as it arrives and after each pass."""
-    level, verifier = WRITTEN, Verifier(program) if os.environ.get("EINFUSE_VERIFY") else None
-
-    def verify(after: str) -> None:
-        if verifier and (fault := verifier.fault_in(program, level)):
-            raise CompilerError(f"after {after}: {fault}")
-
-    verify("import")
+    """With `EINFUSE_VERIFY` set, as it is in tests, the program is verified after each pass."""
+    level, verifier = WRITTEN, Verifier(program, is_piece=True)
     for step in PASSES:
         if step.applies(settings.target) and not step.needs < step.leaves <= level:
             assert level is WRITTEN if step.needs is WRITTEN else level >= step.needs, step.name
             before, program = program, step.run(program, settings)
             if program is not before or step.needs < step.leaves:
                 level = step.leaves
-                verify(step.name)
+                if is_verifying() and (fault := verifier.fault_in(program, level)):
+                    raise CompilerError(f"after {step.name}: {fault}")
     return program

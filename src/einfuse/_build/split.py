@@ -37,6 +37,7 @@ from einfuse._tensor.control import (
     sizes_used,
 )
 from einfuse._tensor.ir import Input, Output, Program, Reserve, Scatter, Stage, Tensor, ancestors
+from einfuse._tensor.verify import verify_import
 
 
 def build(
@@ -46,6 +47,7 @@ def build(
 ) -> tuple[HostProgram, Array]:
     """The host program, with its driver, and the weights."""
     build_plain = build_plain or pipeline.build
+    verify_import(program)
     main, pieces = _split(program, settings)
     with shared_workers():
         built = [build_plain(piece, settings) for piece in pieces]

@@ -5,21 +5,25 @@ memory is still walked in order, and there are still tasks for every thread. A r
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
+from einfuse._cost.cycles import CACHE_SHARE
 from einfuse._expr import build
-from einfuse._expr.scalar import Read
+from einfuse._expr.index import product
+from einfuse._expr.scalar import Read, Source
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
-from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.contraction import contraction_of, epilogue_of
 from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
     carried_stage,
     estimate,
     has_conditions,
+    in_step,
     instructions,
+    is_read_in_place,
     modest_estimate,
     points,
 )
@@ -29,24 +33,14 @@ _MOST_CONTRACTIONS_IN_A_TILE = 2
 _PIXELS_FOR_A_HALO = 256
 _DEEPEST_HALO = 160  # terms of a sum that cost about as much as storing it and reading it back
 _FEWEST_TAPS = 2
+_MOST_STREAMS = 4  # rows that can be walked side by side at no cost
 _SHARED_CACHE = 8  # times the second level, roughly
 _TINY_WORK = 512  # instructions that every task can afford to repeat
 _ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
-_GPU_FAST_BYTES, _GPU_CACHED_BYTES = 32 << 10, 256 << 10
-
-
-@dataclass(frozen=True)
-class _Room:
-    """What one task can keep in the first and second levels of cache."""
-
-    l1_bytes: int
-    l2_bytes: int
 
 
 def partition_stages(layouts: Layouts, target: AnyTarget, threads: int, decide: Decide) -> Partition:
-    if isinstance(target, Gpu):
-        return _Fuser(layouts, _Room(_GPU_FAST_BYTES, _GPU_CACHED_BYTES), threads).run(decide)
-    return _Fuser(layouts, _Room(target.l1_bytes, target.l2_bytes), threads).run(decide)
+    return _Fuser(layouts, target, threads).run(decide)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -54,8 +48,8 @@ def _bytes(tensor: Tensor) -> int:
 
 
 class _Fuser:
-    def __init__(self, layouts: Layouts, room: _Room, threads: int) -> None:
-        self.layouts, self.room, self.threads = layouts, room, threads
+    def __init__(self, layouts: Layouts, target: AnyTarget, threads: int) -> None:
+        self.layouts, self.target, self.threads = layouts, target, threads
         self.partition = Partition(layouts.program)
         self.stages = [tensor for tensor in layouts.program.tensors if isinstance(tensor, Stage)]
 
@@ -69,14 +63,17 @@ class _Fuser:
             if self._is_padding_for(producer, consumer) and not partition.group_of[producer].attached:
                 partition.attach(partition.group_of[producer], partition.group_of[consumer])
         edges.sort(key=lambda edge: (not self._is_epilogue(*edge), -_bytes(edge[0])))
-        usual = self.room
+        usual = self.target
         for edge in edges:
             # A search may keep the two apart, or merge them as if the cache were larger.
             if scale := 1 if self._is_epilogue(*edge) else decide("fusion", edge, 1, (1, 0, 4)):
-                self.room = replace(usual, l2_bytes=usual.l2_bytes * scale)
+                self.target = replace(usual, l2_bytes=usual.l2_bytes * scale)
                 self._try_edge(*edge)
-        self.room = usual
+        self.target = usual
         self._join_siblings()
+        for producer, consumer in sorted(edges, key=lambda edge: -partition.position[edge[0]]):
+            if self._makes_strips(partition.group_of[producer], partition.group_of[consumer]):
+                partition.attach(partition.group_of[producer], partition.group_of[consumer])
         for producer, consumer in reversed(edges):
             self._try_attaching(partition.group_of[producer], partition.group_of[consumer])
         for producer, consumer in edges:
@@ -134,7 +131,7 @@ class _Fuser:
             return False
         (core,) = contractions
         depth = estimate(points(core)) // max(estimate(core.size), 1)
-        cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.room.l2_bytes // 4
+        cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes // 4
         return cheap and not _is_too_long(a, b) and self._has_weights(core) and self.partition.only_feeds(a, b)
 
     def _pixels(self, stage: Stage) -> int:
@@ -152,7 +149,7 @@ class _Fuser:
         if not all(sides) or any(not self._has_weights(stage) for stage in sides[0] + sides[1]):
             return ""
         passed = [x for stage in b.stages for x in stage.operands if self.partition.group_of.get(x) is a]
-        room = self.threads * self.room.l2_bytes
+        room = self.threads * self.target.l2_bytes
         if any(stage in a.attached for stage in sides[0]):
             # Alone, the window's tasks are cut by channel. Joined, they are cut by rows, and repeat their borders.
             return "its borders would be computed twice" * (max(map(_bytes, passed), default=0) < room * _SHARED_CACHE)
@@ -172,10 +169,8 @@ class _Fuser:
         """Why the groups should not share loops; empty if they should."""
         if _is_too_long(a, b):
             return "a larger kernel would compile slowly"
-        if carried_stage(a.stages + b.stages):
-            return "attention is taken in blocks of keys, by a kernel of its own"
-        if any(build.marked(stage.body, "wanted") is not build.TRUE for stage in a.stages + b.stages):
-            return "it is computed only where it is wanted"
+        if any(map(_is_apart, a.stages + b.stages)):
+            return "one of them is computed in parts, by a kernel of its own"
         alignment = self.partition.alignment(a, b)
         if alignment is None:
             return "its reader needs overlapping windows of it"
@@ -214,13 +209,17 @@ class _Fuser:
         if not axes:
             single_row = all(len(group.aligned) == 1 or all(x.rank <= 1 for x in group.aligned) for group in (a, b))
             reduces = any(stage.rank == 0 and stage.reducer for stage in alignment)
-            small = sum(points(stage).hi * stage.dtype.bytes for stage in alignment) <= self.room.l1_bytes
+            small = sum(points(stage).hi * stage.dtype.bytes for stage in alignment) <= self.target.l1_bytes
             return "" if small or (single_row and reduces) else "its reader needs all of it at once"
         for stage, shared in alignment.items():
-            if set(self.layouts[stage].order[: len(shared)]) != set(shared) and _bytes(stage) > self.room.l1_bytes:
+            is_wide = (
+                _bytes(stage) > self.target.l1_bytes
+                and (stage.size // product(stage.shape[x] for x in shared)).hi > _MOST_STREAMS
+            )
+            if set(self.layouts[stage].order[: len(shared)]) != set(shared) and is_wide:
                 return "its reader would walk it across rows"
         loses_loops = any(len(group.aligned) > 1 and group.shared > len(axes) for group in (a, b))
-        crowded = total > rows * self.room.l2_bytes or (rows < 2 * self.threads and total > self.room.l2_bytes // 4)
+        crowded = total > rows * self.target.l2_bytes or (rows < 2 * self.threads and total > self.target.l2_bytes // 4)
         return "its reader needs too much of it at once" if loses_loops and crowded else ""
 
     def _against_contractions(self, alignment: Alignment, contractions: list[Stage]) -> str:
@@ -242,7 +241,7 @@ class _Fuser:
                 return "it has too few rows to share among the threads"
             else:
                 weights += size
-        return "the weights would not stay in cache" if weights > self.room.l2_bytes * 3 // 8 else ""
+        return "the weights would not stay in cache" if weights > self.target.l2_bytes * 3 // 8 else ""
 
     def _join_siblings(self) -> None:
         """Element-wise groups of one shape that read the same tensor read it once together."""
@@ -263,6 +262,31 @@ class _Fuser:
                     if not partition.are_adjacent(a, b) and not partition.would_cycle(a, b):
                         partition.join(a, b, paired(a, b, pairs))
 
+    def _makes_strips(self, a: Group, b: Group) -> bool:
+        """Whether the two reduce and reuse axes that lie outside one which they could share, and fit the cache."""
+        stages = sorted(a.stages + b.stages, key=self.partition.position.__getitem__)
+        if (
+            a is b
+            or not any(stage.reducer for stage in stages)
+            or not self.partition.only_feeds(a, b)
+            or _is_too_long(a, b)
+        ):
+            return False
+        reads = [read for stage in stages for read in stage.reads if read.source in stages]
+        if any(stage in self.layouts.roles or _is_apart(stage) for stage in stages) or not all(
+            map(is_read_in_place, reads)
+        ):
+            return False
+
+        def same(tensor: Source) -> Source:
+            return tensor
+
+        largest = max(stages, key=lambda stage: estimate(points(stage)))
+        loops = [in_step(stages, {same(x): axes[n] for x, axes in b.aligned.items()}, same) for n in range(b.shared)]
+        common = [largest.shape[places[largest]] for places in loops if len(places) == len(stages)]
+        length = estimate(points(largest)) // max(prod(map(estimate, common)), 1)
+        return bool(common) and length * largest.dtype.bytes <= self.target.l2_bytes * CACHE_SHARE
+
     def _try_attaching(self, producer: Group, consumer: Group) -> None:
         """A producer too small for a launch of its own is recomputed by each task of its only reader."""
         if producer is consumer or _is_too_long(producer, consumer):
@@ -272,6 +296,11 @@ class _Fuser:
         plain = not any(stage in self.layouts.roles for stage in consumer.stages)
         if static and plain and work <= _TINY_WORK and self.partition.only_feeds(producer, consumer):
             self.partition.attach(producer, consumer)
+
+
+def _is_apart(stage: Stage) -> bool:
+    """Whether it is taken in blocks of keys, or only where it is wanted."""
+    return bool(carried_stage([stage])) or build.marked(stage.body, "wanted") is not build.TRUE
 
 
 def _is_too_long(a: Group, b: Group) -> bool:

@@ -47,9 +47,7 @@ class Space(enum.StrEnum):
     MEMORY = "memory"  # passed to the launch
     SCRATCH = "scratch"  # in the thread's own scratch area
     STACK = "stack"  # small enough to end up in registers
-    REGISTER = (
-        "register"  # variables at fixed addresses; each lives to the end of the body that first sets it
-    )
+    REGISTER = "register"  # variables at fixed addresses; each lives to the end of the body that first sets it
     SHARED = "shared"  # among the threads of a block
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 KIB = 1024
+PAGE = 4 * KIB  # hardware prefetchers stop at the end of one
 # x86's MXCSR: round to nearest with no traps; the second also takes subnormals as zero. Every sticky flag is set
 # already, since raising one is slow.
 IEEE_MODE, FLUSHING_MODE = 0x1FBF, 0x9FFF

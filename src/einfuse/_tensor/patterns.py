@@ -1,13 +1,16 @@
 """Recognises stages by how they read, and estimates their cost. Nothing here knows an operator's name."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from einfuse._expr.build import cost_of
 from einfuse._expr.index import Axis, Index, Size, product
 from einfuse._expr.memo import remembered
-from einfuse._expr.scalar import Expr, NonNeg, Op, When, postorder
+from einfuse._expr.scalar import Expr, NonNeg, Op, Read, Source, When, postorder
 from einfuse._tensor.ir import Reducer, Stage, Tensor
+
+Key = TypeVar("Key")
 
 TYPICAL_SIZE = 64
 _LARGE = 1 << 13
@@ -70,6 +73,25 @@ def switch_axes(stage: Stage) -> list[Axis]:
     if instructions(stage.body) <= _CHEAP_CHOICE:
         return []
     return [axis for axis in stage.axes if axis in tested and 0 < (axis.extent.value or 0) <= _LONGEST_SWITCH]
+
+
+def is_read_in_place(read: Read) -> bool:
+    return all(isinstance(index.atom, Axis) for index in read.indices)
+
+
+def in_step(stages: Sequence[Stage], axes: Mapping[Key, int], key: Callable[[Source], Key]) -> dict[Key, int]:
+    """Given an axis of some stages, that of each which they are computed from, if it is always read at that index."""
+    found, members, broken = dict(axes), set(map(key, stages)), set[Key]()
+    for stage in reversed(stages):
+        if key(stage) in broken:
+            found.pop(key(stage), None)
+        index = stage.all_axes[found[key(stage)]].index if key(stage) in found else None
+        for read in stage.reads:
+            if (source := key(read.source)) in members and source not in axes:
+                place = read.indices.index(index) if read.indices.count(index) == 1 else None
+                if place is None or found.setdefault(source, place) != place:
+                    broken.add(source)
+    return found
 
 
 def carried_stage(stages: Iterable[Tensor]) -> Stage | None:

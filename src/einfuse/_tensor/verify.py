@@ -6,10 +6,12 @@ as after a reshape of symbolic sizes, it is proved for a few sets of sizes that 
 
 import enum
 import itertools
+import os
 import random
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+from einfuse._base.errors import CompilerError
 from einfuse._expr.build import apply
 from einfuse._expr.index import ONE, Axis, Index, Var, as_index
 from einfuse._expr.mapper import Mapper
@@ -32,10 +34,13 @@ class Level(enum.IntEnum):
 
 
 class Verifier:
-    """For the programs that passes make of `original`. A tensor that several of them share is checked once."""
+    """For the programs that passes make of `original`. A tensor that several of them share is checked once.
 
-    def __init__(self, original: Program) -> None:
-        self.original = original
+    If it `is_piece`, guards elsewhere may rule out more sizes, so only those at which it is itself in range count.
+    """
+
+    def __init__(self, original: Program, is_piece: bool = False) -> None:
+        self.original, self.is_piece = original, is_piece
         self._checked: set[Tensor] = set()
 
     def fault_in(self, program: Program, level: Level) -> str | None:
@@ -66,12 +71,11 @@ class Verifier:
         for read in (node for node in postorder([value]) if isinstance(node, Read)):
             if not isinstance(read.source, Tensor) or len(read.indices) != read.source.rank:
                 yield f"{read} has the wrong number of subscripts"
-        if not is_in_range(tensor, [guard.nonneg for guard in self.original.guards]):
-            for sizes in self._samples:
-                try:
-                    check_reads(_pinned(tensor, sizes))
-                except OutOfRangeError as error:
-                    yield f"{error} when {sizes}"
+        if not self._is_proved(tensor):
+            yield from filter(None, (_stray_read(tensor, sizes) for sizes in self._samples))
+
+    def _is_proved(self, tensor: Stage | Scatter) -> bool:
+        return is_in_range(tensor, [guard.nonneg for guard in self.original.guards])
 
     @cached_property
     def _samples(self) -> list[dict[Var, Index]]:
@@ -83,7 +87,27 @@ class Verifier:
             sizes: dict[Var, Index] = dict(zip(variables, map(as_index, itertools.cycle(values)), strict=False))
             if sizes not in found and all(guard.nonneg.substitute(sizes).lo >= 0 for guard in program.guards):
                 found.append(sizes)
-        return found[:_SAMPLES]
+        doubtful = [
+            x for x in program.tensors if self.is_piece and isinstance(x, Stage | Scatter) and not self._is_proved(x)
+        ]
+        return list(itertools.islice((x for x in found if not any(_stray_read(y, x) for y in doubtful)), _SAMPLES))
+
+
+def verify_import(program: Program) -> None:
+    if is_verifying() and (fault := Verifier(program).fault_in(program, Level.WRITTEN)):
+        raise CompilerError(f"after import: {fault}")
+
+
+def is_verifying() -> bool:
+    return bool(os.environ.get("EINFUSE_VERIFY"))
+
+
+def _stray_read(tensor: Stage | Scatter, sizes: Mapping[Var, Index]) -> str | None:
+    try:
+        check_reads(_pinned(tensor, sizes))
+    except OutOfRangeError as error:
+        return f"{error} when {sizes}"
+    return None
 
 
 def _is_normal(stage: Stage) -> bool:

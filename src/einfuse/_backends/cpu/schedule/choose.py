@@ -6,6 +6,7 @@ from einfuse._backends.cpu.schedule.phases import LONG_ROW, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.rows import schedule_rows
 from einfuse._backends.cpu.schedule.single import schedule_root
+from einfuse._backends.cpu.schedule.strips import Strips
 from einfuse._backends.interface import Variant, at_least
 from einfuse._backends.script import Script
 from einfuse._base.errors import ScheduleError
@@ -33,7 +34,8 @@ def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
         schedule_phases(script)
         return tuple(script.steps)
 
-    apart = _wants_phases(kernel, threads)
+    strips = Strips.of(kernel, target, threads)
+    apart = ONE - strips.fits if strips else _wants_phases(kernel, threads)
     if apart is ONE or (steps := _fused_steps(Script(kernel, target, threads), kernel)) is None:
         return [Variant(in_phases())]
     fused = Variant(steps, 1 - apart)
@@ -74,6 +76,8 @@ def _schedule_fused(script: Script) -> None:
     alike = len({(found.rows, found.batch) for found in contractions}) == 1
     if carried := carried_stage(aligned):
         schedule_attention(script, carried)
+    elif strips := Strips.of(kernel, script.target, script.threads):
+        strips.schedule(script)
     elif one_shape and alike and len(contractions) == len(reductions) <= 2:
         schedule_product(script, kernel.aligned, attached)
     elif one_shape and not contractions and not attached:

@@ -1,6 +1,6 @@
 """Schedules stages that share their outer axes: each task takes a block of those, and runs every stage over it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
 from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_tiles
@@ -25,14 +25,20 @@ _LONG_ROW = 64  # beside which the work done once a row need not be vectorized
 
 
 def schedule_rows(script: Script, shared: int) -> None:
-    kernel = script.kernel
-    leader, model = kernel.aligned[-1], _BlockModel(script, shared)
-    sizes = model.best_sizes()
-    extents = model.extents(sizes)
+    model = _BlockModel(script, shared)
+    sizes, order = model.best_sizes(), sorted(range(shared), key=lambda axis: axis not in model.batch)
+    schedule_blocks(script, shared, {x: model.factor(x, sizes) for x in order}, model.extents(sizes), model.batch)
+
+
+def schedule_blocks(
+    script: Script, shared: int, factors: Mapping[int, IndexLike], extents: Extents, batch: Collection[int] = ()
+) -> None:
+    """A task takes so much of each shared axis in `factors`, outermost first. Panels differ along the `batch` axes."""
+    leader = script.kernel.aligned[-1]
     loops, batch_site = Loops(script, leader), None
-    for axis in sorted(range(shared), key=lambda axis: axis not in model.batch):
-        loops.cut(axis, model.factor(axis, sizes), Kind.PARALLEL)
-        batch_site = loops.site if axis in model.batch else batch_site
+    for axis, factor in factors.items():
+        loops.cut(axis, factor, Kind.PARALLEL)
+        batch_site = loops.site if axis in batch else batch_site
     site = loops.site
     assert site is not None
     for names in reversed(clusters_of(script)):

@@ -8,6 +8,7 @@ from einfuse._backends.cpu.schedule.tiles import Tile, tile_for
 from einfuse._backends.script import Loops, Script, address_of, even_size, extents_of, parts, stride_of
 from einfuse._expr.index import ONE, ZERO, ceil_div, maximum, minimum
 from einfuse._schedule.nest import Kind, Site
+from einfuse._target.cpu import PAGE
 from einfuse._tensor.contraction import reduced_reads
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.patterns import estimate, has_conditions, instructions
@@ -17,7 +18,6 @@ _WIDEST_TILE = 64
 _STRIP_BYTES = 8192  # of totals carried in the first-level cache
 _ROWS_A_PASS = 8
 _STREAMS = 4
-_PAGE = 4096
 
 
 def schedule_inside(script: Script, names: Sequence[str], extents: Sequence[int]) -> None:
@@ -77,7 +77,7 @@ def schedule_root(script: Script, names: Sequence[str]) -> Site | None:
 def _with_several_streams(script: Script, stage: Stage, tile: Tile) -> Tile:
     """Long rows are reduced a few at a time, since one stream cannot keep the memory busy."""
     streams = sum(all(axis in read.vars for axis in stage.all_axes if axis.extent is not ONE) for read in stage.reads)
-    long_rows = stage.rank > 0 and extents_of(stage)[-1] * stage.dtype.bytes >= _PAGE
+    long_rows = stage.rank > 0 and extents_of(stage)[-1] * stage.dtype.bytes >= PAGE
     if not long_rows or not streams or has_conditions(stage.body) or instructions(stage.body) > 4:
         return tile
     row = max(range(stage.rank), key=lambda axis: (extents_of(stage)[axis] > 1, axis))
