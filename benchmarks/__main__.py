@@ -11,6 +11,7 @@ import typer
 from benchmarks import (
     decoding,
     deployment,
+    driving,
     frozen_graph,
     fusion,
     matmul,
@@ -112,6 +113,14 @@ def export_command(
     (path,) = _paths(folder, ["minilm"])
     with Report(threads, json) as report:
         deployment.exported(report, path, length or deployment.LENGTHS, threads, turns)
+
+
+@app.command("driver")
+def driver_command(folder: Folder, threads: Threads = CORES, turns: Turns = 5, json: Json = None) -> None:
+    """Race loops that grow and sizes from data, and time a call; at a new shape too, if distilgpt2_cache is there."""
+    decoder = folder / "distilgpt2_cache.onnx"
+    with Report(threads, json) as report:
+        driving.run(report, decoder if decoder.exists() else None, threads, turns)
 
 
 @app.command("load")

@@ -10,7 +10,7 @@ import numpy as np
 import einfuse
 from benchmarks import graphs, race, scratch
 from benchmarks.engines import Feeds, Job
-from benchmarks.report import ERROR_COLUMN, RACE_COLUMNS, Column, Report, Row
+from benchmarks.report import ERROR_COLUMN, Column, Report, Row, milliseconds, ratio
 
 Case = tuple[str, Feeds]  # the text of a graph, and its feeds
 _TOKENS = 400
@@ -52,7 +52,13 @@ CASES: dict[str, tuple[Callable[[int], Case], int]] = {
 
 
 def run(report: Report, decoder: Path | None, threads: int, turns: int) -> None:
-    columns = [Column("job", "name"), *RACE_COLUMNS, Column("at ten times the size", "growth", "{:.1f}x".format)]
+    columns = [
+        Column("job", "name"),
+        Column("einfuse, ms", "ours", milliseconds),
+        Column("ONNX Runtime, ms", "theirs", milliseconds),
+        Column("speed-up", "speedup", ratio),
+        Column("time at ten times the size", "growth", ratio),
+    ]
     report.table("driver", [*columns, ERROR_COLUMN], _races(threads, turns))
     report.table(
         "calls",
@@ -68,7 +74,11 @@ def _races(threads: int, turns: int) -> Iterator[Row]:
             path = graphs.save(folder / "job.onnx", graph, {})
             module = einfuse.compile(path, threads=threads)
             growth = _seconds(module, larger, 5) / _seconds(module, feeds, 5)
-            yield {"name": f"{name}: {size:,}", "growth": growth} | race.against_peers(Job(path, feeds, threads), turns)
+            job = Job(path, feeds, threads)
+            results = race.race(name, {engine: race.engine(engine, job) for engine in ("einfuse", "ort")}, turns)
+            ours, theirs = results["einfuse"], results["ort"]
+            times = {"ours": ours.seconds, "theirs": theirs.seconds, "speedup": ours.speedup_over(theirs)}
+            yield {"name": f"{name}: {size:,}", "growth": growth, "error": ours.error} | times
 
 
 def _seconds(module: einfuse.Module, feeds: Feeds, runs: int) -> float:

@@ -16,7 +16,7 @@ import numpy as np
 from einfuse._api.boundary_module import with_boundary
 from einfuse._api.load import module_of, module_type
 from einfuse._api.module import Module
-from einfuse._api.sources import Scheduled, Shapes, Source, Values, open_source
+from einfuse._api.sources import Reading, Scheduled, Shapes, Source, Values, open_source
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._base.limits import MOST_THREADS
@@ -39,7 +39,8 @@ if TYPE_CHECKING:
     from einfuse._frontends.python.functions import Outputs
 
 _MOST_SPECIALISATIONS = 64
-_MOST_OVERRIDES = 8  # sets of inputs with defaults that are fed
+_MOST_READINGS = 8
+_LARGEST_KEPT = 1 << 26  # bytes of a model in memory that a module holds on to, in case it must be compiled again
 
 
 def compile(
@@ -87,17 +88,35 @@ def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, s
     if isinstance(source, str | os.PathLike) and opened.folder != Path():  # text is already in memory
         source = Path(source).absolute()
 
-    @functools.lru_cache(_MOST_OVERRIDES)
-    def overriding(fed: tuple[str, ...]) -> Module:
-        again = replace(open_source(source, settings.target, fed), digest=opened.digest)
-        return _module(_watched(again, source), pinned, settings)
+    def reopened(reading: Reading) -> Source:
+        return _watched(replace(open_source(source, settings.target, reading), digest=opened.digest), source)
 
-    module = _module(_watched(opened, source), pinned, settings)
+    @functools.lru_cache(_MOST_READINGS)
+    def read_as(reading: Reading) -> Module:
+        return _module(reopened(reading), pinned, settings)
+
+    def broadcasting(shapes: Shapes) -> Module:
+        """Importing for these shapes takes little time, and refuses them if the model does."""
+        if not unhinted:
+            with compiling():
+                reopened(Reading()).load(shapes, {})
+            unhinted.append(read_as(Reading(takes_hints=False)))
+        return unhinted[0]
+
+    module, unhinted = _module(_watched(opened, source), pinned, settings), list[Module]()
     if module._overridable:
-        module._overriding = overriding
+        module._overriding = lambda fed: read_as(Reading(fed))
+    if opened.reading and module._executable and _shares_sizes(module._feeds):
+        is_cheap_to_keep = isinstance(source, Path) or module._executable.weights.size < _LARGEST_KEPT
+        module._broadcasting = broadcasting if is_cheap_to_keep else None
     if module._executable is None:
         module._recipe = functools.partial(compile_module, source, pinned, replace(settings, progress=None))
     return module
+
+
+def _shares_sizes(feeds: Sequence[Port]) -> bool:
+    extents = [extent for feed in feeds for extent in feed.shape if extent.value is None]
+    return len(set(extents)) < len(extents)
 
 
 def _module(source: Source, shapes: Shapes, settings: Settings) -> Module:
@@ -143,7 +162,12 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
 
 
 def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[HostProgram, Array]:
-    key = {"shapes": sorted(shapes.items()), "fed": source.fed, "target": settings.target, "threads": settings.threads}
+    key = {
+        "shapes": sorted(shapes.items()),
+        "reading": source.reading,
+        "target": settings.target,
+        "threads": settings.threads,
+    }
     entry = (
         None
         if source.digest is None or values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import zlib
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import InputError
+from einfuse._base.errors import Error, InputError, MayBroadcast
 from einfuse._host.executable import Executable, runnable
 from einfuse._host.ir import ReadSize
 from einfuse._host.saved.file import parts_of, write_module
@@ -56,6 +57,7 @@ class Module:
         self._direct: Executable | None = None  # the executable, if it converts its feeds itself
         self._overridable: tuple[str, ...] = ()
         self._overriding: Callable[[tuple[str, ...]], Module] | None = None
+        self._broadcasting: Callable[[dict[str, tuple[int, ...]]], Module] | None = None
         if isinstance(code, Executable):
             self._adopt(code)
         else:
@@ -72,7 +74,11 @@ class Module:
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Feeds that the program does not read are ignored."""
         executable, values = self._bound(feeds)
-        return dict(zip(executable.result_names, executable.run(values), strict=True))
+        try:
+            results = executable.run(values)
+        except MayBroadcast as error:
+            results = self._unhinted(executable, values, error).run(values)
+        return dict(zip(executable.result_names, results, strict=True))
 
     def __call__(self, *values: Any) -> Any:
         """The outputs for inputs in the model's order: an array if there is one, else a tuple."""
@@ -81,7 +87,10 @@ class Module:
                 f"the module takes {len(self._feeds)} inputs ({', '.join(self._names)}), but got {len(values)}"
             )
         executable, arrays = self._chosen(list(values))
-        results = executable.run(arrays)
+        try:
+            results = executable.run(arrays)
+        except MayBroadcast as error:
+            results = self._unhinted(executable, arrays, error).run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(
@@ -90,7 +99,19 @@ class Module:
         """Outputs are written to the arrays in `into`. If `cancel` is ever not 0, the run raises `Cancelled`."""
         executable, values = self._bound(feeds)
         targets = list(map(into.get, executable.result_names)) if into else []
-        return dict(zip(executable.result_names, executable.run_into(values, targets, cancel), strict=True))
+        try:
+            results = executable.run_into(values, targets, cancel)
+        except MayBroadcast as error:
+            results = self._unhinted(executable, values, error).run_into(values, targets, cancel)
+        return dict(zip(executable.result_names, results, strict=True))
+
+    def _unhinted(self, executable: Executable, values: list[Any], refusal: MayBroadcast) -> Executable:
+        """Extents of one name that meet in a broadcast were compiled as equal. This is the code for any others."""
+        if self._broadcasting and executable is self._executable:
+            with contextlib.suppress(Error):
+                shapes = {name: array.shape for name, array in zip(self._names, self._arrays(values), strict=True)}
+                return self._broadcasting(shapes)._compiled()
+        raise refusal
 
     def _bound(self, feeds: Mapping[str, Any]) -> tuple[Executable, list[Any]]:
         try:

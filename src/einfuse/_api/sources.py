@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
@@ -32,11 +32,21 @@ Shapes = Mapping[str, tuple[int, ...]]
 Values = Mapping[str, Array]
 
 
+class Reading(NamedTuple):
+    """Of an ONNX model: which inputs with defaults are `fed`, and whether the names of its dimensions are hints."""
+
+    fed: tuple[str, ...] = ()
+    takes_hints: bool = True
+
+
+_AS_IT_IS = Reading()
+
+
 @dataclass(frozen=True)
 class Source:
     """`digest` names the content, if it can be cached. `files` lists those in `folder` that it also depends on.
 
-    `overridable` lists the inputs that have defaults. They are constants, but for those in `fed` or given a shape.
+    `overridable` lists the inputs that have defaults. They are constants, but for those that are fed or given a shape.
     """
 
     digest: str | None
@@ -44,7 +54,7 @@ class Source:
     folder: Path = Path()
     files: Callable[[], list[str]] = list
     overridable: Callable[[], list[str]] = list
-    fed: tuple[str, ...] = ()
+    reading: Reading | None = None
 
 
 class Scheduled(abc.ABC):
@@ -54,7 +64,7 @@ class Scheduled(abc.ABC):
     def _build(self, settings: Settings) -> tuple[Plan, Array]: ...
 
 
-def open_source(source: object, target: AnyTarget | None = None, fed: tuple[str, ...] = ()) -> Source:
+def open_source(source: object, target: AnyTarget | None = None, reading: Reading = _AS_IT_IS) -> Source:
     """With no `target`, for a CPU."""
     if isinstance(source, Source):
         return source
@@ -63,21 +73,21 @@ def open_source(source: object, target: AnyTarget | None = None, fed: tuple[str,
     if isinstance(source, str) and "einstein_v2" in source and "(" in source and not os.path.isfile(source):
         return _einstein(source)
     if isinstance(source, str | os.PathLike):
-        return _file(Path(source), target, fed)
+        return _file(Path(source), target, reading)
     if isinstance(source, Recording | Tensor | Mapping | list | tuple):
         recording = source if isinstance(source, Recording) else recording_of(source)
         return Source(recording.digest, lambda shapes, _: recording.program(shapes))
     import onnx
 
     if isinstance(source, onnx.ModelProto):
-        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()), target, fed)
+        return _onnx(source, xxhash.xxh3_128_hexdigest(source.SerializeToString()), target, reading)
     raise InputError(f"cannot compile a {type(source).__name__}; pass einstein_v2 text, a path or an onnx.ModelProto")
 
 
-def _file(path: Path, target: AnyTarget | None, fed: tuple[str, ...]) -> Source:
+def _file(path: Path, target: AnyTarget | None, reading: Reading) -> Source:
     try:
         if path.suffix.lower() in (".onnx", ".ort"):
-            return _onnx(path.absolute(), file_digest(path), target, fed)
+            return _onnx(path.absolute(), file_digest(path), target, reading)
         if path.suffix.lower() == ".pb":
             return _tensorflow(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".efm":
@@ -104,11 +114,11 @@ def _einstein(text: str) -> Source:
     return Source(xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass")), load)
 
 
-def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, fed: tuple[str, ...]) -> Source:
+def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, reading: Reading) -> Source:
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._frontends.onnx import load
 
-        return load(model, shapes, values, widens_halves=not isinstance(target, Gpu), fed=fed)
+        return load(model, shapes, values, widens_halves=not isinstance(target, Gpu), **reading._asdict())
 
     def files() -> list[str]:
         from einfuse._frontends.onnx.external import external_files
@@ -121,7 +131,7 @@ def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, 
 
         return with_defaults((read_model(model) if isinstance(model, Path) else model).graph)
 
-    return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files, overridable, fed)
+    return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files, overridable, reading)
 
 
 def _tensorflow(path: Path, digest: str) -> Source:

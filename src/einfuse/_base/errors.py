@@ -16,6 +16,10 @@ class InputError(Error):
     """The arguments or feeds do not suit the program."""
 
 
+class MayBroadcast(InputError):
+    """Two extents that share a size differ, and one is 1."""
+
+
 class UnsupportedError(Error):
     """The program is valid, but needs something that einfuse lacks."""
 

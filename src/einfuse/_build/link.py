@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from einfuse._base.dtypes import Array
 from einfuse._build.kernels import Compiled, CompiledLaunch
 from einfuse._build.weights import Weights
 from einfuse._expr.index import Index, Size
+from einfuse._fuse.alike import Renaming
 from einfuse._fuse.extract import Instance
 from einfuse._runtime.plan import Call, Plan, Port, Temporary, sizes_of
 from einfuse._target.gpu import AnyTarget
@@ -56,9 +58,11 @@ def link_program(
     for instance in instances:
         for param, tensor in zip(instance.kernel.params, instance.tensors, strict=True):
             if tensor not in memories and not isinstance(tensor, Constant):
-                memories[tensor] = _Memory(_TEMPORARY, bytes=param.size * param.dtype.bytes)
+                memories[tensor] = _Memory(
+                    _TEMPORARY, bytes=param.size.substitute(instance.renaming) * param.dtype.bytes
+                )
         for variant in compiled[instance.kernel]:
-            pending += _launches(instance, variant, memories, weights)
+            pending += _launches(instance, _renamed(variant, instance.renaming), memories, weights)
     _reuse_in_place(pending)
     held = list(dict.fromkeys(m for entry in pending for m in entry.memories.values() if m.kind == _TEMPORARY))
     for slot, memory in enumerate(held):
@@ -89,6 +93,23 @@ def link_program(
     return plan, weights.assemble()
 
 
+def _renamed(variant: Compiled, renaming: Renaming) -> Compiled:
+    """But for the sizes of its temporaries."""
+    if not renaming:
+        return variant
+    launches = [
+        replace(
+            launch,
+            sizes=tuple(cast(Size, renaming.get(size, size.index).atom) for size in launch.sizes),
+            tasks=launch.tasks.substitute(renaming),
+            scratch_bytes=launch.scratch_bytes.substitute(renaming),
+            costs=cast(tuple[Index, Index, Index], tuple(cost.substitute(renaming) for cost in launch.costs)),
+        )
+        for launch in variant.launches
+    ]
+    return replace(variant, chosen=variant.chosen.substitute(renaming), launches=tuple(launches))
+
+
 def _launches(
     instance: Instance, variant: Compiled, memories: Mapping[Tensor, _Memory], weights: Weights
 ) -> list[_Pending]:
@@ -98,7 +119,9 @@ def _launches(
     }
     constants = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Constant)}
     local = {
-        param.name: _Memory(_TEMPORARY, bytes=param.size * param.dtype.bytes * variant.chosen)
+        param.name: _Memory(
+            _TEMPORARY, bytes=param.size.substitute(instance.renaming) * param.dtype.bytes * variant.chosen
+        )
         for param in variant.temporaries
     }
     for stage in variant.folded:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import assert_never
 
 from einfuse._api.module import Kernel
-from einfuse._api.sources import open_source
+from einfuse._api.sources import Reading, open_source
 from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues
@@ -77,7 +77,7 @@ def _programs(subject: Subject, form: Form) -> list[Program]:
     from einfuse._build.passes import rewrite
     from einfuse._build.split import plain_programs
 
-    source = open_source(subject.source, subject.settings.target, tuple(x.name for x in subject.module._feeds))
+    source = open_source(subject.source, subject.settings.target, Reading(tuple(subject.module._names)))
     shapes, values = subject.shapes, dict[str, Array]()
     while True:
         try:

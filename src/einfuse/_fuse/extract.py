@@ -1,10 +1,11 @@
 """Cuts each group out of the program as a `Kernel`, with axes in memory order and flat addresses outside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from einfuse._expr.index import Axis, Index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Read, Source
+from einfuse._fuse.alike import Likenesses, Renaming
 from einfuse._fuse.groups import Group, Partition
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.merge_axes import merge_axes
@@ -14,17 +15,21 @@ from einfuse._tensor.kernel import Kernel, Param, Store, handle
 
 @dataclass(frozen=True)
 class Instance:
-    """One use of a kernel: `tensors` are what its params stand for. `boundary` says why it ends where it does."""
+    """One use of a kernel: `tensors` are what its params stand for. `boundary` says why it ends where it does.
+
+    `renaming` has this use's own sizes for the kernel's, where they differ.
+    """
 
     kernel: Kernel
     tensors: tuple[Tensor, ...]
     origins: tuple[str, ...]
     boundary: str
+    renaming: Renaming = field(default_factory=dict)
 
 
 def extract_kernels(partition: Partition, layouts: Layouts) -> list[Instance]:
     """In an order in which they can run. Instances that compute alike have the same `Kernel` object."""
-    instances, known = [], dict[str, Kernel]()
+    instances, known, likenesses = [], dict[str, tuple[Kernel, Renaming]](), Likenesses()
     for node in partition.nodes:
         cutter = _Cutter(partition, layouts)
         if isinstance(node, Group):
@@ -35,8 +40,9 @@ def extract_kernels(partition: Partition, layouts: Layouts) -> list[Instance]:
             assert isinstance(node, Scatter)
             kernel, origins, boundary = cutter.scatter(node), (node.name,), "a scatter may write anywhere"
         if kernel.text not in known:
-            known[kernel.text] = merge_axes(kernel) if isinstance(node, Group) else kernel
-        instances.append(Instance(known[kernel.text], tuple(cutter.params), origins, boundary))
+            known[kernel.text] = likenesses.first_like(merge_axes(kernel) if isinstance(node, Group) else kernel)
+        shared, renaming = known[kernel.text]
+        instances.append(Instance(shared, tuple(cutter.params), origins, boundary, renaming))
     return instances
 
 

@@ -30,7 +30,7 @@ def _broadcast_extents(g: Builder, a: Index, b: Index) -> Index:
     under_a, under_b = (g.broadcasts.get(extent, frozenset()) | {extent} for extent in (a, b))
     if b in under_a or a in under_b:
         return a if b in under_a else b
-    if not (_may_be_one(a) or _may_be_one(b)) or _meant_to_be_equal(a, b):
+    if not (_may_be_one(a) or _may_be_one(b)) or _meant_to_be_equal(g, a, b):
         return g.equate(a, b, _MISMATCH)
     if not _may_be_one(a) or b is minimum(a, 1):
         result = a
@@ -49,8 +49,9 @@ def _may_be_one(extent: Index) -> bool:
     return extent.lo <= 1 <= extent.hi and not is_multiple
 
 
-def _meant_to_be_equal(a: Index, b: Index) -> bool:
-    """Two functions of the same sizes that agree at ordinary values: `n` and `min(n, 512)`, or the halves of `n`."""
+def _meant_to_be_equal(g: Builder, a: Index, b: Index) -> bool:
+    """Two functions of sizes of the same names that usually agree: `n` and `min(n, 512)`, or the halves of `n`."""
+    a, b = a.substitute(g.hints), b.substitute(g.hints)
     if a.vars != b.vars:
         return False
     sizes = sorted(a.vars, key=lambda size: size.key)
@@ -69,7 +70,7 @@ def check_broadcasts_to(g: Builder, shape: Sequence[Index], target: Sequence[Ind
     if len(shape) > len(target):
         raise ProgramError(f"cannot broadcast shape {list(shape)} to {list(target)}")
     for extent, wanted in zip(g.resolve(reversed(shape)), g.resolve(reversed(target)), strict=False):
-        if not _may_be_one(extent) or _meant_to_be_equal(extent, wanted):
+        if not _may_be_one(extent) or _meant_to_be_equal(g, extent, wanted):
             g.equate(extent, wanted, _MISMATCH)
         else:
             _require_one_or(g, extent, wanted, (extent, wanted))

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import ProgramError
 from einfuse._expr import build
 from einfuse._expr.guard import Guard
-from einfuse._expr.index import LARGEST_SIZE, Index, IndexLike, Size, as_index, is_nonneg, maximum, minimum
+from einfuse._expr.index import LARGEST_SIZE, Index, IndexLike, Size, Var, as_index, is_nonneg, maximum, minimum
 from einfuse._expr.scalar import Expr
-from einfuse._ops.equalities import Equalities
+from einfuse._ops.equalities import AllEqual, Equalities, hinted_pairs
 from einfuse._tensor import ir
 from einfuse._tensor.control import comes_from_host, sizes_used
 from einfuse._tensor.interpreter import evaluate
@@ -22,10 +23,15 @@ _LONGEST_EVALUATION = 1 << 28  # points, in the interpreter
 
 
 class Builder:
-    """Makes stages and collects guards. A front end sets `origin` to the source node that it is translating."""
+    """Makes stages and collects guards. A front end sets `origin` to the source node that it is translating.
 
-    def __init__(self) -> None:
-        self.origin = ""
+    `hints` has the name that the model gives to each of some sizes. One that `is_probe` may raise `AllEqual`.
+    """
+
+    def __init__(self, hints: Mapping[Var, Index] | None = None, is_probe: bool = False) -> None:
+        self.origin, self.hints, self._is_probe = "", hints or {}, is_probe
+        self.decided: dict[Index, int] = {}  # conditions whose value holds for all that is now being built
+        self.ranks: dict[Tensor, Index] = {}  # of results that have only their last so many axes
         self.equalities = Equalities()
         self.broadcasts: dict[Index, frozenset[Index]] = {}  # for an extent, the others known to be it or 1
         self.memo: dict[Hashable, Any] = {}  # what must not be made twice, since its sizes would differ in name
@@ -74,8 +80,20 @@ class Builder:
         a, b = self.resolve([a, b])
         if a is b:
             return a
-        self.require(a - b, message, a, b)
-        self.require(b - a, message, a, b)
+        for pair in hinted_pairs(a, b, self.hints):
+            self._equate(*pair, message, (a, b))
+        simpler = self._equate(self.equalities.resolve(a), self.equalities.resolve(b), message, (a, b))
+        if self._is_probe and len({(x, *self.resolve([y.index])) for y, x in self.hints.items()}) == len(
+            {*self.hints.values()}
+        ):
+            raise AllEqual
+        return simpler
+
+    def _equate(self, a: Index, b: Index, message: str, shown: tuple[Index, Index]) -> Index:
+        if a is b:
+            return a
+        self.require(a - b, message, *shown)
+        self.require(b - a, message, *shown)
         return self.equalities.add(a, b)
 
     def equate_shapes(self, a: Sequence[IndexLike], b: Sequence[IndexLike], what: str) -> Shape:
@@ -130,11 +148,13 @@ class Builder:
         """For building a body, which may never run: what is required and learnt there stays there."""
         outer = self.origin, self.equalities, self.broadcasts, self.memo, self.measures, self._guards
         self.equalities, self.broadcasts, self.memo = self.equalities.copy(), dict(self.broadcasts), dict(self.memo)
-        self.measures, self._guards = [], {}
+        decided, is_probe = self.decided, self._is_probe
+        self.measures, self._guards, self.decided, self._is_probe = [], {}, dict(decided), False
         try:
             yield
         finally:
             self.origin, self.equalities, self.broadcasts, self.memo, self.measures, self._guards = outer
+            self.decided, self._is_probe = decided, is_probe
 
     def draft(self, inputs: Iterable[Input], outputs: Mapping[str, Tensor]) -> Program:
         results = [Output(name, tensor.shape, tensor) for name, tensor in outputs.items()]
@@ -142,7 +162,9 @@ class Builder:
 
     def program(self, inputs: Iterable[Input], outputs: Mapping[str, Tensor]) -> Program:
         """The finished program, with what was learnt late applied to the stages that were made early."""
-        return self.equalities.apply(self.draft(inputs, outputs))
+        draft = self.draft(inputs, outputs)
+        ranked = tuple(replace(output, rank=self.ranks.get(output.tensor)) for output in draft.outputs)
+        return self.equalities.apply(replace(draft, outputs=ranked))
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -4,23 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from einfuse._base.dtypes import DType
-from einfuse._base.errors import ProgramError, UnsupportedError
+from einfuse._base.errors import Error, ProgramError, UnsupportedError
 from einfuse._expr import build
-from einfuse._expr.index import Index, Size
+from einfuse._expr.index import ONE, Index, Size, as_index, minimum
 from einfuse._ops.assembly import concat
 from einfuse._ops.builder import Builder
 from einfuse._ops.generators import full
 from einfuse._ops.views import unsqueeze
 from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, sizes_used
-from einfuse._tensor.ir import Input, Measure, Program, Tensor, ancestors
+from einfuse._tensor.ir import Input, Measure, Output, Program, Tensor, ancestors, compute
 
 Extents = list[Index | None]  # None for one that only the run can tell
+Side = Callable[[], Sequence[Tensor]]
 Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
 _MOST_UNROLLED = 2  # trips, which then need no host
 
 
 class RanksDiffer(UnsupportedError):
     """The rank of a result would depend on which way a branch goes."""
+
+    def __init__(self, message: str, condition: Index) -> None:
+        super().__init__(message)
+        self.condition = condition
 
 
 def _closed(
@@ -69,26 +74,73 @@ def _common(a: Sequence[Index | None], b: Sequence[Index | None]) -> Extents:
     return [m if m is n else None for m, n in zip(a, b, strict=True)]
 
 
-def branch(
-    g: Builder, condition: Index, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
-) -> list[Tensor]:
-    """The results of `then`, or of `otherwise` if `condition` is 0. Only that one runs, or has its guards checked."""
-    bodies, operands = [], []
+def branch(g: Builder, condition: Index, then: Side, otherwise: Side, pads: bool = False) -> list[Tensor]:
+    """The results of `then`, or of `otherwise` if `condition` is 0. Only that one runs, or has its guards checked.
+
+    With `pads`, results may differ in rank: they get leading axes of 1, and their true ranks go into `g.ranks`.
+    """
+    bodies, operands, ranks = [], [], []
     for side in (then, otherwise):
         with g.nested():
-            body, captured = _closed(g, Input("mark", [], DType.BOOL), [], side())
+            mark, results = Input("mark", [], DType.BOOL), side()
+            body, captured = _closed(g, mark, [], results)
+        ranks.append([g.ranks.get(x, as_index(x.rank)) for x in results])
         bodies.append(body)
         operands += captured
     types = [[str(output.tensor.dtype) for output in body.outputs] for body in bodies]
     if types[0] != types[1]:
         raise ProgramError(f"one branch gives {', '.join(types[0])}, but the other {', '.join(types[1])}")
-    shapes = []
-    for place in range(len(types[0])):
-        a, b = (_outer_extents(body, place) for body in bodies)
-        if len(a) != len(b):
-            raise RanksDiffer(f"result {place} has {len(a)} axes in one branch and {len(b)} in the other")
-        shapes.append(_common(a, b))
-    return _outcomes(g, Branch("branch", condition, operands, bodies), shapes)
+    inner = {measure.size for body in bodies for measure in body.measures}
+    for place, (a, b) in enumerate(zip(*ranks, strict=True)):
+        if (a is not b and not pads) or not inner.isdisjoint(a.vars | b.vars):
+            raise RanksDiffer(f"result {place} has {a} axes in one branch and {b} in the other", condition)
+    most = [max(len(a.shape), len(b.shape)) for a, b in zip(*(body.outputs for body in bodies), strict=True)]
+    bodies = [replace(body, outputs=tuple(map(_padded, body.outputs, most))) for body in bodies]
+    shapes = [_common(*(_outer_extents(body, place) for body in bodies)) for place in range(len(most))]
+    outcomes = _outcomes(g, Branch("branch", condition, operands, bodies), shapes)
+    for outcome, a, b in zip(outcomes, *ranks, strict=True):
+        if (rank := b + (a - b) * minimum(condition, 1)).value is None:
+            g.ranks[outcome] = rank
+    return outcomes
+
+
+def _padded(output: Output, rank: int) -> Output:
+    if not (extra := rank - len(output.shape)):
+        return output
+    tensor = compute(output.name, (*[ONE] * extra, *output.shape), lambda i: output.tensor[i[extra:]])
+    return Output(output.name, tensor.shape, tensor)
+
+
+def either(
+    g: Builder,
+    condition: Index,
+    side: Callable[[int], Sequence[Tensor]],
+    excused: tuple[type[Error], ...] = (ProgramError,),
+    pads: bool = False,
+) -> Sequence[Tensor]:
+    """`branch` over `side(1)` and `side(0)`. One that is meant for other shapes is an error only if it is taken."""
+    if (known := g.decided.get(condition, condition.value)) is not None:
+        return side(known)
+    failures: dict[int, Error] = {}
+
+    def attempt(number: int) -> Sequence[Tensor]:
+        g.decided[condition] = number
+        try:
+            return side(number)
+        except excused as error:
+            if not isinstance(error, RanksDiffer):
+                failures[number] = error
+            raise
+
+    try:
+        return branch(g, condition, lambda: attempt(1), lambda: attempt(0), pads)
+    except excused:
+        if not failures:
+            raise
+    failed, error = failures.popitem()
+    g.require(-condition if failed else condition - 1, str(error))
+    g.decided[condition] = 1 - failed
+    return side(1 - failed)
 
 
 def loop(g: Builder, trips: Index, initial: Sequence[Tensor], step: Step, is_conditional: bool = False) -> list[Tensor]:

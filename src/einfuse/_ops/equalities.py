@@ -12,6 +12,20 @@ from einfuse._tensor.control import Rebuilder
 from einfuse._tensor.ir import Program
 
 
+class AllEqual(Exception):
+    """A probe has found that all sizes of one name are equal, and need not go on."""
+
+
+def hinted_pairs(a: Index, b: Index, hints: Mapping[Var, Index]) -> list[tuple[Index, Index]]:
+    """If the names of their sizes say that two extents are equal, the sizes that would then be."""
+    if not hints or a is b or a.substitute(hints) is not b.substitute(hints):
+        return []
+    ours, theirs = ({hints[size]: size.index for size in x.vars if size in hints} for x in (a, b))
+    if ours.keys() != theirs.keys() or len(a.vars & hints.keys()) + len(b.vars & hints.keys()) > 2 * len(ours):
+        return []
+    return [(ours[name], theirs[name]) for name in sorted(ours, key=str) if ours[name] is not theirs[name]]
+
+
 class Equalities:
     """Maps extents to simpler ones of the same value. `ages` numbers the measured sizes in the order of their birth."""
 

@@ -106,7 +106,7 @@ def _sorted(g: Builder, keys: Tensor, places: Tensor, count: Index) -> Tensor:
     if keys.dtype is DType.INT32:
         words = elementwise(g, "word", packed, keys, places)
         if count.value == 1:
-            best = g.reduce("least", [*rows, 1], [n], Reducer.MIN, lambda i, k: words[(*i[:-1], *k)])
+            best: Tensor = g.reduce("least", [*rows, 1], [n], Reducer.MIN, lambda i, k: words[(*i[:-1], *k)])
         elif n.hi <= _LONGEST_COUNTED:
             return _counted(g, places, count, lambda a, b: apply("lt", words[a], words[b]))
         else:

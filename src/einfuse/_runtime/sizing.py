@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from einfuse._base.errors import InputError
+from einfuse._base.errors import InputError, MayBroadcast
 from einfuse._expr.index import Size, Var
 from einfuse._runtime.driver import row, view
 from einfuse._runtime.native import records, sharing
@@ -69,5 +69,6 @@ def bind_sizes(feeds: Sequence[Port], shapes: Sequence[Shape]) -> dict[Var, int]
                 place = f"axis {axis} of {feed.name!r}"
                 binder = binders.setdefault(size, place)
                 if sizes.setdefault(size, actual) != actual:
-                    raise InputError(f"size {size} is {sizes[size]} in {binder}, but {actual} in {place}")
+                    kind = MayBroadcast if 1 in (sizes[size], actual) else InputError
+                    raise kind(f"size {size} is {sizes[size]} in {binder}, but {actual} in {place}")
     return sizes

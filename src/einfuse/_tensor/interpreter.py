@@ -19,7 +19,7 @@ from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, S
 from einfuse._expr.operators import OPERATORS, joined
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Read, When, postorder
 from einfuse._tensor.control import Branch, Key, Loop, Outcome
-from einfuse._tensor.ir import Constant, Program, Reducer, Scatter, Stage, Tensor, ancestors, tensor_of
+from einfuse._tensor.ir import Constant, Output, Program, Reducer, Scatter, Stage, Tensor, ancestors, tensor_of
 
 _GRID_POINTS = 1 << 24  # larger reductions are taken in slices
 
@@ -52,9 +52,12 @@ def _run(program: Program, arrays: Sequence[Array], outer_sizes: Mapping[Var, in
     for measure in program.measures:
         array = value(measure.tensor)
         sizes[measure.size] = int(array) if measure.axis is None else array.shape[measure.axis]
-    return [
-        np.array(value(x.tensor)).reshape([n.evaluate(sizes.__getitem__) for n in x.shape]) for x in program.outputs
-    ]
+
+    def result(output: Output) -> Array:
+        array, shape = np.array(value(output.tensor)), [n.evaluate(sizes.__getitem__) for n in output.shape]
+        return array.reshape(shape[len(shape) - output.rank.evaluate(sizes.__getitem__) :] if output.rank else shape)
+
+    return list(map(result, program.outputs))
 
 
 def _by_kind(tensor: Tensor, values: Mapping[Tensor, Any], sizes: Mapping[Var, int]) -> Any:

@@ -110,10 +110,7 @@ def test_branches_of_different_ranks():
         shape = Shape(x) extent = Gather(shape, one) c = Equal(extent, one)
         y = If<then_branch = a () => (float[] p) { p = Squeeze(x, axes) },
                else_branch = b () => (float[] q) { q = Neg(x) }>(c) }"""
-    module = einfuse.compile(onnx_model(text))
-    assert module(np.ones((2, 3), np.float32)).tolist() == [[-1] * 3] * 2
-    with pytest.raises(einfuse.Error, match="pin the shapes"):
-        module(floats(2, 1))
+    check(onnx_model(text), (floats(2, 3),), (floats(2, 1),))
     assert einfuse.compile(onnx_model(text), {"x": [2, 1]})(floats(2, 1)).shape == (2,)
 
 
@@ -253,3 +250,25 @@ def test_a_counter_and_a_condition_that_are_declared_as_vectors(condition):
             <int64 last = {{2}}> {{ d = {condition} row = Gather(x, i) e = And(c, c) }}> }}"""
     )
     check(model, (floats(4, 3),))
+
+
+SQUEEZED = """extent = Shape<start=2, end=3>(x) single = Equal(extent, one)
+    s = If(single) <then_branch = t () => (float[] a) { a = Squeeze(x, two) },
+                    else_branch = e () => (float[] b) { b = Identity(x) }>"""
+AXES = "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}>"
+
+
+def test_what_follows_a_branch_is_built_for_each_rank_that_it_suits():
+    text = f"(float[n,4,t] x) => (float[] y) {AXES} {{ {SQUEEZED} u = Unsqueeze(s, zero) y = %s }}"
+    check(onnx_model(text % "Softmax(u)"), (floats(3, 4, 1),), (floats(3, 4, 2),))
+    recurrent = onnx_model(text % "RNN<hidden_size=5>(u, w, r)", w=floats(1, 5, 4), r=floats(1, 5, 5))
+    with pytest.raises(einfuse.Error, match="must have 3 axes"):
+        check(recurrent, (floats(3, 4, 1),))(floats(3, 4, 2))
+
+
+def test_ranks_that_differ_within_a_branch_that_the_data_chooses():
+    text = f"""(float[n,4,t] x, bool c) => (float[] y) {AXES} {{
+        v = If(c) <then_branch = p () => (float[] s) {{ {SQUEEZED} }},
+                   else_branch = q () => (float[] m) {{ m = ReduceSum<keepdims=0>(x, two) }}>
+        y = ReduceSum<keepdims=0>(v, one) }}"""
+    check(onnx_model(text), *((floats(3, 4, t), c) for t in (1, 2) for c in (True, False)))

@@ -44,7 +44,6 @@ def test_pinning_a_name_pins_it_everywhere():
         ({"a": (5,)}, "cannot be [5]"),
         ({"a": (-1, 2)}, "cannot be [-1, 2]"),
         ({"a": "5x2"}, "must be a sequence of integers"),
-        ({"a": (5, 2), "b": (4, 1)}, "n is 5 in input 'a' but 4 in 'b'"),
     ],
 )
 def test_bad_pins(shapes, message):

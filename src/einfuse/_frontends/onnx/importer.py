@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import onnx
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, NeedsValues, ProgramError, UnsupportedError
+from einfuse._expr.index import Index
 from einfuse._frontends.boundary import value_name
 from einfuse._frontends.onnx import converters  # noqa: F401
 from einfuse._frontends.onnx.carrying import through_branch, through_codes, through_loop
@@ -23,16 +24,19 @@ from einfuse._frontends.onnx.files import NIBBLES, array_of, nibbles_of, read_mo
 from einfuse._frontends.onnx.graphs import check_text, domain_of, label, names_read, needed_nodes, operator_of
 from einfuse._frontends.onnx.halves import Halves
 from einfuse._frontends.onnx.inputs import declare_inputs
-from einfuse._frontends.onnx.kinds import Coded, constant
+from einfuse._frontends.onnx.kinds import Coded, Container, constant
+from einfuse._frontends.onnx.names import import_with_hints
 from einfuse._frontends.onnx.node import CONVERTERS, ML, Node, signature_of
 from einfuse._frontends.onnx.ports import input_ports, input_value, output_ports
 from einfuse._ops.builder import Builder
+from einfuse._ops.control import RanksDiffer, either
 from einfuse._ops.quantization import from_nibbles
 from einfuse._ops.values import DependsOnData, Values
 from einfuse._tensor.ir import Constant, Input, Program, Tensor, ancestors
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _LONGEST_SETTING = 64
+_MOST_FORKS = 64
 
 # Stored tensors are decoded when first read; None is an optional argument that a caller left out.
 _Value = Tensor | onnx.TensorProto | onnx.SparseTensorProto | None
@@ -45,11 +49,12 @@ def load(
     values: Mapping[str, Array] | None = None,
     widens_halves: bool = True,
     fed: Sequence[str] = (),
+    takes_hints: bool = True,
 ) -> Program:
     """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants.
 
     So are those that have initializers, unless `shapes` or `fed` names them.
-    With `widens_halves`, float16 values stay in float32 between operators.
+    With `widens_halves`, float16 values stay in float32 between operators. `names.py` says what hints are.
     """
     model, path = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source)
     graph, values = model.graph, values or {}
@@ -57,15 +62,32 @@ def load(
         raise ProgramError("the model has no outputs")
     if not model.opset_import:
         raise ProgramError("the model names no opset; is the file truncated?")
-    importer = _Importer(model, path, widens_halves)
-    scope = _Scope(_opset(model.opset_import, NEWEST_OPSET))
-    scope.values.update(dict.fromkeys(info.name for info in graph.input))
-    nodes = importer.enter(graph, scope)
-
     ports = {info.name: input_ports(info)[0].name for info in graph.input if info.type.HasField("tensor_type")}
     shapes = {ports.get(name, name): shape for name, shape in (shapes or {}).items()}
     shapes |= {name: np.shape(array) for name, array in values.items()}
-    inputs = declare_inputs(graph, shapes, fed)
+
+    def run(g: Builder, inputs: Sequence[Input]) -> Program:
+        return _program(_Importer(g, model, path, widens_halves), model, inputs, values)
+
+    named = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim}
+    try:
+        inputs = declare_inputs(graph, shapes, fed)
+    except Error:
+        _entered(_Importer(Builder(), model, path, widens_halves), model)  # what is wrong with the nodes comes first
+        raise
+    return import_with_hints(run, inputs, named, takes_hints)
+
+
+def _entered(importer: _Importer, model: onnx.ModelProto) -> tuple[_Scope, list[onnx.NodeProto]]:
+    scope = _Scope(_opset(model.opset_import, NEWEST_OPSET))
+    scope.values.update(dict.fromkeys(info.name for info in model.graph.input))
+    return scope, importer.enter(model.graph, scope)
+
+
+def _program(
+    importer: _Importer, model: onnx.ModelProto, inputs: Sequence[Input], values: Mapping[str, Array]
+) -> Program:
+    graph, (scope, nodes) = model.graph, _entered(importer, model)
     given: dict[str, Tensor] = {tensor.name: tensor for tensor in inputs}
     for tensor in inputs:
         if tensor.name in values:
@@ -130,8 +152,8 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path | None, widens_halves: bool) -> None:
-        self.g = Builder()
+    def __init__(self, g: Builder, model: onnx.ModelProto, path: Path | None, widens_halves: bool) -> None:
+        self.g, self._forks = g, 0
         self._halves = Halves(self.g, {info.name for info in model.graph.output}) if widens_halves else None
         self._values, self._path = Values(self.g), path
         self._ml_opset = next((entry.version for entry in model.opset_import if entry.domain == ML), 1)
@@ -177,16 +199,39 @@ class _Importer:
     def run(self, nodes: Sequence[onnx.NodeProto], results: Sequence[str], scope: _Scope) -> list[Tensor]:
         if scope.depth > DEEPEST_NESTING:
             raise ProgramError("functions or branches are nested too deeply; does a function call itself?")
-        for node in nodes:
-            if scope.depth:
-                self._run_node(node, scope)
-            else:
-                with _blaming(label(node)):
+        for place, node in enumerate(nodes):
+            sizes = len(self.g.equalities.ages)
+            try:
+                with nullcontext() if scope.depth else _blaming(label(node)):
                     self._run_node(node, scope)
+            except RanksDiffer as error:
+                own, ages = {measure.size for measure in self.g.measures}, self.g.equalities.ages
+                if any(ages.get(size, 0) > sizes and size not in own for size in error.condition.vars):
+                    raise UnsupportedError(*error.args) from None  # it is known only inside a body
+                return self._fork(error.condition, nodes[place:], results, scope)
         tensors = [self._tensor(name, scope) for name in results]
         if None in tensors:
             raise ProgramError(f"output {results[tensors.index(None)]!r} has no value")
         return [tensor for tensor in tensors if tensor is not None]
+
+    def _fork(
+        self, condition: Index, nodes: Sequence[onnx.NodeProto], results: Sequence[str], scope: _Scope
+    ) -> list[Tensor]:
+        """The sides of a branch differ in rank, so all that follows it is built for each side that it suits."""
+        self._forks += 1
+        if self._forks > _MOST_FORKS or condition in self.g.decided:
+            raise UnsupportedError(f"more than {_MOST_FORKS} branches have sides of different ranks; pin the shapes")
+
+        def follow(_: int) -> list[Tensor]:
+            found = self.run(nodes, results, replace(scope, values=scope.values.new_child()))
+            if self.g.measures is not outer and any(isinstance(x, Coded | Container) for x in found):
+                raise UnsupportedError(
+                    "only plain tensors may follow a branch whose sides differ in rank; pin the shapes"
+                )
+            return found
+
+        outer = self.g.measures
+        return list(either(self.g, condition, follow, (ProgramError, UnsupportedError), pads=not scope.depth))
 
     def _tensor(self, name: str, scope: _Scope) -> Tensor | None:
         value = scope.values[name] if name else None

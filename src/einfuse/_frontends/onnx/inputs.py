@@ -41,7 +41,13 @@ def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], 
     inputs = []
     for name, info in infos.items():
         try:
-            inputs.append(Input(name, map(extent, declared[name]), dtype_of(info.type.tensor_type.elem_type)))
+            inputs.append(
+                Input(
+                    name,
+                    map(extent, map(int, shapes[name]) if name in shapes else declared[name]),
+                    dtype_of(info.type.tensor_type.elem_type),
+                )
+            )
             check_limits(inputs[-1])
         except Error as error:
             raise type(error)(f"input {name!r}: {error}") from None
@@ -68,8 +74,8 @@ def _dimensions(info: onnx.ValueInfoProto, pinned: Sequence[int] | None) -> list
 def _pinned_sizes(
     declared: Mapping[str, Sequence[_Dimension]], shapes: Mapping[str, Sequence[int]]
 ) -> dict[_Dimension, int]:
+    """For the inputs that are not pinned themselves, the first number given to each name."""
     pinned: dict[_Dimension, int] = {}
-    pinned_by: dict[str, str] = {}
     for name, given in shapes.items():
         try:
             shape = [operator.index(extent) for extent in given]
@@ -81,7 +87,5 @@ def _pinned_sizes(
             raise InputError(f"input {name!r} has shape [{expected}], so it cannot be {shape}")
         for dimension, extent in pairs:
             if isinstance(dimension, str):
-                first = pinned_by.setdefault(dimension, name)
-                if pinned.setdefault(dimension, extent) != extent:
-                    raise InputError(f"{dimension} is {pinned[dimension]} in input {first!r} but {extent} in {name!r}")
+                pinned.setdefault(dimension, extent)
     return pinned

@@ -12,39 +12,13 @@ from einfuse._ops.builder import Builder, axis_of, check_rank
 from einfuse._ops.generators import full
 from einfuse._ops.indexing import row
 from einfuse._tensor.ir import Tensor
-from einfuse._tensor.patterns import estimate
 
 _SIDES = ("else_branch", "then_branch")
 
 
 @converts("If")
 def _if(g: Builder, node: Node) -> Sequence[Tensor]:
-    truth = node.entry(0)
-    condition = node.values.count(truth)
-    if condition.value is not None:
-        return node.run_graph(_SIDES[condition.value], [])
-    failures: dict[int, ProgramError] = {}
-
-    def side(number: int) -> list[Tensor]:
-        try:
-            return node.run_graph(_SIDES[number], [])
-        except ProgramError as error:
-            failures[number] = error
-            raise
-
-    try:
-        return control.branch(g, condition, lambda: side(1), lambda: side(0))
-    except control.RanksDiffer as error:
-        if truth.sources:
-            raise
-        kept, reason = estimate(condition), f"{error}; pin the shapes to take the other"
-    except ProgramError as error:
-        if not failures:
-            raise
-        # A branch may be meant for other shapes than these, which is an error only if it is taken.
-        kept, reason = 1 - failures.popitem()[0], str(error)
-    g.require(condition - 1 if kept else -condition, reason)
-    return node.run_graph(_SIDES[kept], [])
+    return control.either(g, node.values.count(node.entry(0)), lambda side: node.run_graph(_SIDES[side], []))
 
 
 @converts("Loop")
