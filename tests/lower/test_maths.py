@@ -1,7 +1,8 @@
-"""Every scalar operator and cast, compiled, against NumPy; and the error of the inline float32 functions."""
+"""Every scalar operator and cast, compiled, against NumPy; and the error of the inline functions."""
 
 import itertools
 import math
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -12,22 +13,48 @@ from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.operators import OPERATORS
 from einfuse._lower.maths import INLINE
+from einfuse._ops import arithmetic
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Annotate, Split
 from einfuse._tensor.ir import Input, Output, Program, compute
 
-# The table of docs/numerics.md: the most error in units of the last place, and the ranges that are sampled.
+# The table of docs/numerics.md: the most error in units of the last place, in float32 and float64, and the ranges that
+# are sampled.
+ANGLES, UNIT = [(-4, 4), (-1e4, 1e4), (-2e7, 2e7)], [(-1, 1), (0.99, 1), (-0.01, 0.01)]
+GROWING = [(-1, 1), (-20, 20), (-105, -85), (80, 90), (-750, 712)]
 STATED_ERRORS = {
-    "exp": (1.5, [(-1, 1), (-105, 88.72), (-105, -85)]),
-    "log": (1.5, [(0.5, 2), (0, 1e3)]),
-    "log1p": (3, [(-1, 1), (0, 1e3)]),
-    "tanh": (7, [(-1, 1), (-10, 10)]),
-    "erf": (8, [(-1, 1), (-5, 5)]),
-    "sin": (2.5, [(-4, 4), (-1e4, 1e4), (-2e7, 2e7)]),
-    "cos": (2.5, [(-4, 4), (-1e4, 1e4), (-2e7, 2e7)]),
-    "pow": (16, [(0, 4), (0, 100)]),
+    "exp": (1.5, 1.5, GROWING),
+    "expm1": (2.5, 2.5, GROWING),
+    "log": (1.5, 1.5, [(0.5, 2), (0, 1e3)]),
+    "log1p": (3, 3, [(-1, 1), (0, 1e3)]),
+    "log2": (3, 3, [(0.5, 2), (0, 1e3)]),
+    "log10": (3, 3, [(0.5, 2), (0, 1e3)]),
+    "pow": (0.6, 1, [(0, 4), (0, 100), (-4, 4)]),
+    "cbrt": (1.5, 1.5, [(-9, 9)]),
+    "hypot": (1.5, 1.5, [(-9, 9)]),
+    "sin": (2.5, 3, ANGLES),
+    "cos": (2.5, 3, ANGLES),
+    "tan": (4, 4, ANGLES),
+    "asin": (3, 3, UNIT),
+    "acos": (2, 2, UNIT),
+    "atan": (2.5, 2.5, [(-2, 2), (-100, 100)]),
+    "atan2": (3, 3, [(-2, 2), (-100, 100)]),
+    "sinh": (3, 3, GROWING),
+    "cosh": (2, 2, GROWING),
+    "tanh": (7, 4, [(-1, 1), (-20, 20)]),
+    "asinh": (4, 4, [(-1, 1), (-100, 100)]),
+    "acosh": (4, 4, [(1, 1.1), (1, 100)]),
+    "atanh": (4, 4, UNIT),
+    "erf": (8, 2.5, [(-1, 1), (-7, 7)]),
 }
-LIBRARY = {name for name, operator in OPERATORS.items() if operator.cost == 300} | set(INLINE)
+COMPOSED = {
+    "log2": (arithmetic.log2, np.log2),
+    "log10": (arithmetic.log10, np.log10),
+    "cbrt": (arithmetic.cube_root, np.cbrt),
+    "hypot": (arithmetic.hypot, np.hypot),
+    "atan2": (arithmetic.atan2, np.arctan2),
+}
+LIBRARY = set(INLINE) - {"rem", "mod"}
 FORMS = [("cpu", 1), *((target, 16) for target in TARGETS)]
 
 
@@ -100,12 +127,24 @@ def edge_values(dtype):
     return np.array([*values, *(-float(value) for value in values), math.nan], dtype.numpy)
 
 
+def widened(x):
+    return x.astype(np.longdouble if x.itemsize >= 8 else np.float64)
+
+
+def allowed_error(name, dtype):
+    """The judge of float64 is itself off by up to 1 where NumPy has no wider type."""
+    if dtype.itemsize < 4:
+        return 2
+    is_judge_rough = dtype == np.float64 and np.finfo(np.longdouble).nmant < 60
+    return STATED_ERRORS[name][dtype == np.float64] + is_judge_rough
+
+
 def reference(name, *args):
-    """NumPy's result. Functions that are not rounded exactly are taken in float64."""
+    """NumPy's result. Functions that are not rounded exactly are taken in a wider type."""
     operator = OPERATORS[name]
     with np.errstate(all="ignore"):
         if name in LIBRARY:
-            return np.asarray(operator.compute(*(arg.astype(np.float64) for arg in args)))
+            return np.asarray(operator.compute(*map(widened, args)))
         return np.asarray(operator.compute(*args), bool if operator.is_comparison else args[0].dtype)
 
 
@@ -115,7 +154,7 @@ def ulps(actual, exact):
     with np.errstate(all="ignore"):
         rounded = exact.astype(actual.dtype)
         unit = np.ldexp(float(limits.eps) / 2, np.frexp(np.maximum(np.abs(exact), limits.tiny).astype(float))[1])
-        error = np.where(np.isfinite(rounded), np.abs(actual - exact.astype(np.float64)) / unit, np.inf)
+        error = np.where(np.isfinite(rounded), np.abs(actual - widened(exact)) / unit, np.inf)
     same = (actual == rounded) & (~np.isfinite(rounded) | (exact == rounded)) | np.isnan(actual) & np.isnan(exact)
     return np.where(same, 0, np.nan_to_num(error, nan=np.inf))
 
@@ -126,7 +165,7 @@ def assert_operator(name, actual, args, allowed=None):
         wrong = actual != expected
     else:
         if allowed is None and name in LIBRARY:
-            allowed = STATED_ERRORS[name][0] if name in INLINE and actual.dtype == np.float32 else 2
+            allowed = allowed_error(name, actual.dtype)
         wrong = ulps(actual, expected) > (allowed or 0)
         if name not in ("max", "min", "max_any"):  # which of two zeros is the larger is left open
             wrong |= (expected == 0) & (np.signbit(actual) != np.signbit(expected))
@@ -138,6 +177,7 @@ def assert_operator(name, actual, args, allowed=None):
 
 def operators_on(dtype, arity):
     found = [name for name, op in OPERATORS.items() if op.arity == arity and dtype.kind in op.kinds]
+    found = [name for name in found if name != "decay"]  # it is `exp` only within a range
     return [name for name in found if dtype is DType.INT32 or not name.startswith(("dot_", "unpack_"))]
 
 
@@ -169,7 +209,8 @@ def test_operators_with_a_constant_operand(dtype):
         for number, (name, c, order) in cases.items()
     }
     for (name, c, order), actual in zip(cases.values(), evaluate(functions, [x], "cpu", 4).values(), strict=True):
-        assert_operator(name, actual, (x, np.full_like(x, c))[::order])
+        is_expanded = name == "pow" and order == 1  # into products or a root
+        assert_operator(name, actual, (x, np.full_like(x, c))[::order], 2 if is_expanded else None)
 
 
 @pytest.mark.parametrize(("target", "width"), FORMS)
@@ -210,24 +251,56 @@ def test_every_half_survives_a_round_trip_and_every_tie_goes_to_even(target):
     np.testing.assert_array_equal(actual, expected)
 
 
-def measured_error(name, target, count=100_000):
-    """Over uniform samples of the stated ranges, and over random bit patterns."""
-    rng = np.random.default_rng(0)
-    patterns = rng.integers(1, 0x7F800000, count, np.uint32).view(np.float32)
-    samples = [rng.uniform(low, high, count) for low, high in STATED_ERRORS[name][1]]
-    args = [np.concatenate([*samples, patterns, -patterns], dtype=np.float32)]
-    if name == "pow":
-        args.append(rng.uniform(-10, 10, args[0].size).astype(np.float32))
-    actual = evaluate({"y": lambda *x: build.apply(name, *x)}, args, target, 16)["y"]
-    return float(ulps(actual, reference(name, *args)).max())
+def measured_errors(dtype, target, count):
+    """For each function, over uniform samples of the stated ranges, and over random bit patterns."""
+    rng, errors = np.random.default_rng(0), {}
+    for name, (*_, ranges) in STATED_ERRORS.items():
+        patterns = np.frombuffer(rng.bytes(count * dtype.bytes), dtype.numpy)
+        samples = [rng.uniform(low, high, count) for low, high in ranges]
+        args = [np.concatenate([*samples, patterns[np.isfinite(patterns)]], dtype=dtype.numpy)]
+        if name == "pow":
+            exponents = rng.uniform(-1, 1, args[0].size) * rng.choice([2, 30, 300], args[0].size)
+            args.append(np.where(rng.random(args[0].size) < 0.3, exponents.round(), exponents).astype(dtype.numpy))
+        elif name in ("hypot", "atan2"):
+            args.append(np.roll(args[0], 1))
+        function, judge = COMPOSED.get(name) or (partial(build.apply, name), partial(reference, name))
+        with np.errstate(all="ignore"):
+            exact = judge(*map(widened, args) if name in COMPOSED else args)
+        errors[name] = float(ulps(evaluate({"y": function}, args, target, 16)["y"], exact).max())
+    return errors
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", INLINE)
-def test_inline_function_keeps_its_stated_error(name, target):
-    assert measured_error(name, target) <= STATED_ERRORS[name][0]
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)
+def test_functions_keep_their_stated_errors(dtype, target):
+    errors = measured_errors(dtype, target, 10_000)
+    assert {name: error for name, error in errors.items() if error > allowed_error(name, dtype.numpy)} == {}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_and_exact_powers_are_exact(dtype, target):
+    rng = np.random.default_rng(0)
+    b = (rng.standard_normal(30_000) * 10.0 ** rng.integers(-3, 3, 30_000)).astype(dtype)
+    a = (b * rng.integers(1, 2 ** rng.integers(1, 27, b.size)) * rng.choice([1, -1, 1.37], b.size)).astype(dtype)
+    for name, actual in evaluate({x: partial(build.apply, x) for x in ("rem", "mod")}, [a, b], target, 16).items():
+        assert_operator(name, actual, [a, b])
+    cases = [(x, y, x**y) for x in range(-40, 41) for y in range(1, 54) if abs(x**y) < 2 / float(np.finfo(dtype).eps)]
+    cases += [(x * x, 0.5, x) for x in range(4000)] + [(2, y, 2.0**y) for y in range(-149, 128)]
+    x, y, expected = np.array(cases, dtype).T.copy()
+    np.testing.assert_array_equal(evaluate({"y": partial(build.apply, "pow")}, [x, y], target, 16)["y"], expected)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_angles_beside_a_multiple_of_pi_keep_their_digits(target):
+    x = np.random.default_rng(0).integers(1, 5_000_000, 50_000) * (np.pi / 2)
+    functions = {name: partial(build.apply, name) for name in ("sin", "cos", "tan")}
+    for name, actual in evaluate(functions, [x], target, 16).items():
+        assert_operator(name, actual, [x])
 
 
 if __name__ == "__main__":
-    for function in INLINE:
-        print(function, *(f"{target} {measured_error(function, target, 1_000_000):.2f}" for target in TARGETS))
+    kinds = itertools.product((DType.FLOAT32, DType.FLOAT64), ("cpu:x86-64-v3", "cpu:x86-64-v2"))
+    columns = [measured_errors(dtype, target, 300_000) for dtype, target in kinds]
+    for name in STATED_ERRORS:
+        print(f"| `{name}` |", *(f"{column[name]:.2f} |" for column in columns))

@@ -59,7 +59,7 @@ def joined(*parts: Array) -> Array:
 
 
 _NUMBERS, _ALL, _BITS = "iuf", "biuf", "biu"
-_LIBM = {
+_ELEMENTARY = {
     "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "sinh": np.sinh, "cosh": np.cosh,
     "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh, "expm1": np.expm1,
 }  # fmt: skip
@@ -105,5 +105,5 @@ OPERATORS: dict[str, Operator] = {
     "sin": Operator(1, "f", 30, np.sin),
     "cos": Operator(1, "f", 30, np.cos),
     "pow": Operator(2, "f", 100, np.float_power),
-    **{name: Operator(1, "f", 300, function) for name, function in _LIBM.items()},
+    **{name: Operator(1, "f", 40, function) for name, function in _ELEMENTARY.items()},
 }

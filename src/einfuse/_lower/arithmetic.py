@@ -34,7 +34,7 @@ class Arithmetic(Mapper):
         if name == "add" and not any(map(_is_negation, args)):
             return fused_add(*args)
         result = apply(name, *args)
-        if isinstance(result, Op) and result.name == name and name in self._functions and result.dtype is DType.FLOAT32:
+        if isinstance(result, Op) and result.name == name and name in self._functions:
             return self._functions[name](*result.args)
         return result
 

@@ -7,7 +7,7 @@ from einfuse._expr.scalar import Const, Op
 from einfuse._target.cpu import Target
 
 _FLOAT = {
-    "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem",
+    "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
     "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
 }  # fmt: skip
 _FLOAT_INTRINSICS = {
@@ -61,11 +61,6 @@ def _float(text: Text, node: Op, args: list[Value]) -> Value:
         return text.intrinsic(_FLOAT_INTRINSICS[name], *args)
     if name == "neg":
         return text.pure(f"fneg {a}", a.element, a.width, a)
-    if name == "mod":
-        rest, zero = text.binary("frem", a, b), constant(0, a.element)
-        differs = text.binary("xor", text.binary("fcmp olt", rest, zero), text.binary("fcmp olt", b, zero))
-        moved = text.select(differs, text.binary("fadd", rest, b), rest)
-        return text.select(text.binary("fcmp oeq", rest, zero), text.intrinsic("copysign", zero, b), moved)
     if name in ("max", "min", "max_any"):
         numbers = [isinstance(arg, Const) and arg.value == arg.value for arg in node.args]
         if numbers[1]:
@@ -73,7 +68,8 @@ def _float(text: Text, node: Op, args: list[Value]) -> Value:
         # This is one x86 instruction, and it gives `b` if either is NaN.
         chosen = text.select(text.binary("fcmp olt" if name == "min" else "fcmp ogt", a, b), a, b)
         return chosen if any(numbers) or name == "max_any" else text.select(text.binary("fcmp uno", a, a), a, chosen)
-    return _library_call(text, name + ("f" if a.element == "float" else ""), text.alike(*args))
+    function = "fmod" if name == "rem" else name  # as an instruction, it would be hoisted out of a rare branch
+    return _library_call(text, function + ("f" if a.element == "float" else ""), text.alike(*args))
 
 
 def _library_call(text: Text, function: str, args: list[Value]) -> Value:
