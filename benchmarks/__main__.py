@@ -215,6 +215,27 @@ def serving_command(folder: Folder, threads: Threads = CORES, turns: Turns = 7, 
         serving.run(report, path, threads, turns)
 
 
+@app.command("libraries")
+def libraries_command(
+    folder: Annotated[Path, typer.Argument(file_okay=False, help="Where exported models and results are kept.")],
+    names: Names = None,
+    checks: Annotated[bool, typer.Option("--check/--no-check", help="Compare the results first.")] = True,
+    threads: Threads = CORES,
+    turns: Annotated[int, typer.Option(min=0, help="0 leaves the race out.")] = 7,
+    json: Json = None,
+) -> None:
+    """Check libraries that were written for ONNX Runtime on einfuse, and race their models. Needs those libraries."""
+    from benchmarks.libraries import compare, uses
+
+    names = _known(names or list(uses.USES), uses.USES)
+    folder.mkdir(parents=True, exist_ok=True)
+    if checks and not compare.check(names, folder.absolute()):
+        raise typer.Exit(1)
+    if turns:
+        with Report(threads, json) as report:
+            compare.run(report, names, folder.absolute(), threads, turns)
+
+
 @app.command("tensorflow")
 def tensorflow_command(
     graph: Annotated[Path, typer.Argument(exists=True, help="NAME.pb, with NAME.onnx and NAME.npz beside it.")],

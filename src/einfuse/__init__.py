@@ -9,16 +9,18 @@ from einfuse._api.fallback import FallbackWarning
 from einfuse._api.jit import jit
 from einfuse._api.load import load
 from einfuse._api.module import Kernel, Module
-from einfuse._api.session import InferenceSession
-from einfuse._api.session_options import (
+from einfuse._api.onnxruntime.binding import IOBinding, OrtValue
+from einfuse._api.onnxruntime.options import (
     ExecutionMode,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
     get_available_providers,
     get_device,
-    set_default_logger_severity,
 )
+from einfuse._api.onnxruntime.options import without_effect as set_default_logger_severity
+from einfuse._api.onnxruntime.replacement import replace_onnxruntime
+from einfuse._api.onnxruntime.session import InferenceSession
 from einfuse._base.errors import Error
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ else:
 
 
 __all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule"]
-__all__ += ["compile", "jit", "load", "ops", "tune"]
+__all__ += ["compile", "jit", "load", "ops", "replace_onnxruntime", "tune"]
 # So that `import einfuse as onnxruntime` is enough.
-__all__ += ["ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"]
+__all__ += ["ExecutionMode", "GraphOptimizationLevel", "IOBinding", "OrtValue", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]

@@ -159,5 +159,5 @@ def test_a_session_names_missing_external_data_whatever_the_model_is_called(tmp_
     model, path = onnx_model("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=X), tmp_path / "model.bin"
     onnx.save(model, path, "protobuf", save_as_external_data=True, location="m.data", size_threshold=0)
     (tmp_path / "m.data").unlink()
-    with pytest.raises(einfuse.Error, match=r"external data of .*m\.data"):
+    with pytest.raises(einfuse.Error, match=r"external data file .*m\.data"):
         einfuse.InferenceSession(path)

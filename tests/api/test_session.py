@@ -1,5 +1,9 @@
 """Programs written for ONNX Runtime, run with either import."""
 
+import queue
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -101,3 +105,119 @@ def test_bad_models_are_refused_at_once(tmp_path):
     ):
         with pytest.raises(einfuse.Error, match=message):
             einfuse.InferenceSession(source)
+
+
+def bound(ort, source):
+    """Results go to the caller's memory, and a feed is read where it lies."""
+    session, x, y = ort.InferenceSession(source), X.copy(), np.zeros((3, 2), np.float32)
+    binding, seen = session.io_binding(), []
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_ortvalue_input("i", ids := ort.OrtValue.ortvalue_from_numpy(np.array([0, 2])))
+    binding.bind_output("b")
+    binding.bind_output("y", "cpu", 0, onnx.TensorProto.FLOAT, y.shape, y.ctypes.data)
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+        seen += [y.copy(), binding.copy_outputs_to_cpu(), binding.get_outputs()[1].data_ptr() == y.ctypes.data]
+        x += 1
+        ids.update_inplace(np.array([1, 0]))
+    values = session.run_with_ort_values(["y"], {"x": ort.OrtValue.ortvalue_from_numpy(x), "i": ids})
+    seen += [(v.numpy(), v.shape(), v.data_type(), v.element_type(), v.device_name(), v.is_tensor()) for v in values]
+    return repr([seen, session.run(["b"], {"x": x, "i": ids})])
+
+
+def test_io_binding():
+    data = onnx_model(GRAPH, w=W).SerializeToString()
+    assert bound(einfuse, data) == bound(onnxruntime, data)
+    binding = (session := einfuse.InferenceSession(data)).io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_cpu_input("i", np.array([1]))
+    binding.bind_ortvalue_output("y", einfuse.OrtValue.ortvalue_from_shape_and_type([2, 2], np.float32))
+    with pytest.raises(einfuse.Error, match=r"'y'"):
+        session.run_with_iobinding(binding)
+
+
+def test_runs_in_the_background_and_their_termination():
+    session, answers, options = session_for(GRAPH, w=W), queue.Queue(), einfuse.RunOptions()
+    session.run_async(["y"], {"x": X, "i": [1]}, lambda *answer: answers.put(answer), "mine", options)
+    assert repr(answers.get(timeout=60)) == repr(([X @ W], "mine", ""))
+    options.terminate = True
+    session.run_async(["y"], {"x": X, "i": [1]}, lambda *answer: answers.put(answer), None, options)
+    outputs, _, error = answers.get(timeout=60)
+    assert outputs == [] and "cancelled" in error
+
+
+def test_options_have_the_same_defaults():
+    for kind in ("SessionOptions", "RunOptions"):
+        ours, theirs = getattr(einfuse, kind)(), getattr(onnxruntime, kind)()
+        for name in dir(theirs):
+            if name[0] != "_" and not callable(wanted := getattr(theirs, name)):
+                assert getattr(ours, name) == getattr(wanted, "value", wanted), name
+
+
+def test_initializers_are_listed_and_replaced(tmp_path):
+    onnx.save(
+        onnx_model("(float[3,4] x, float[4,2] w) => (float[3,2] y) { y = MatMul(x, w) }", w=W), tmp_path / "m.onnx"
+    )
+    options = einfuse.SessionOptions()
+    options.add_initializer("w", einfuse.OrtValue.ortvalue_from_numpy(-W))
+    options.optimized_model_filepath = str(tmp_path / "copy.onnx")
+    session = einfuse.InferenceSession(tmp_path / "m.onnx", options)
+    assert [(x.name, x.shape) for x in session.get_overridable_initializers()] == [("w", [4, 2])]
+    assert session._model_path == str(tmp_path / "m.onnx")
+    for opened in (session, onnxruntime.InferenceSession(tmp_path / "copy.onnx")):
+        np.testing.assert_array_equal(opened.run(None, {"x": X})[0], X @ -W)
+
+
+def test_provider_options_reach_the_compiler():
+    session = session_for(GRAPH, None, [("CPUExecutionProvider", {"arena_extend_strategy": "any"})], w=W)
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}
+    with pytest.raises(einfuse.Error, match="tpu"):
+        session.set_providers(["CPUExecutionProvider"], [{"target": "tpu"}])
+    session.set_providers(["CPUExecutionProvider"], [{"target": "cpu:x86-64-v2"}])
+    assert session._compiled.general._executable.plan.target.lanes == 4
+
+
+def test_a_saved_module_is_opened_with_its_sequences(tmp_path):
+    model = onnx_model(
+        "(float[n] x, optional(int64[1]) i) => (seq(float[]) y, bool b)"
+        "{ y = SequenceConstruct(x, x) b = OptionalHasElement(i) }"
+    )
+    einfuse.compile(model).save(tmp_path / "m.efm")
+    seen = []
+    for session in (
+        einfuse.InferenceSession(tmp_path / "m.efm"),
+        onnxruntime.InferenceSession(model.SerializeToString()),
+    ):
+        values = [(x.name, x.type) for x in session.get_inputs() + session.get_outputs()]
+        seen.append(repr([values, session.run(None, {"x": X[0]})]))
+    assert seen[0] == seen[1]
+
+
+LIBRARY = """
+import importlib.metadata, sys, numpy, onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+
+onnxruntime.disable_telemetry_events()
+assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
+session = onnxruntime.InferenceSession(sys.argv[1])
+ones = numpy.ones(1, TypeHelper.ort_type_to_numpy_type(session.get_inputs()[0].type))
+try:
+    session.run(None, {"x": ones.astype(int)})
+except InvalidArgument:
+    print(type(session).__module__.split(".")[0], session.run(None, {"x": ones})[0], sys.argv[2:])
+sys.exit(3)
+"""
+WITHOUT_TOOLS = "import onnxruntime; del onnxruntime.__path__[1:-1]  # as if it were not installed\n"
+
+
+@pytest.mark.parametrize("way", ["exec", "call", "late"])
+def test_a_library_is_moved_onto_einfuse(way, tmp_path):
+    onnx.save(onnx_model("(float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    start = {"exec": "", "call": "import einfuse; einfuse.replace_onnxruntime()\n"}
+    start["late"] = "import onnxruntime\n" + start["call"]
+    (tmp_path / "script.py").write_text(start[way] + WITHOUT_TOOLS + LIBRARY)
+    command = [sys.executable, *["-m", "einfuse", "exec"] * (way == "exec"), "script.py", "m.onnx", "--help"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "einfuse [-1.] ['--help']\n"), done.stderr
+    assert ("already imported ONNX Runtime, and keep it: __main__" in done.stderr) == (way == "late")

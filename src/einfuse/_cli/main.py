@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from einfuse._api.onnxruntime.replacement import execute
 from einfuse._base.errors import Error, UnsupportedError
 from einfuse._build.tuning import describe_use
 from einfuse._cli import bench, cache, explain, export, hub, profile, run, tune
@@ -197,6 +198,14 @@ def tune_command(
         tune.plot(result, plot)
     if result.interrupted:
         raise typer.Exit(130)
+
+
+@app.command("exec", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def exec_command(
+    script: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="Or -m MODULE, as for python.")],
+) -> None:
+    """Run a Python script with einfuse in the place of ONNX Runtime."""
+    execute(script)
 
 
 def _introduce(report: Report, records: Path | None) -> None:

@@ -1,6 +1,6 @@
 """A graph's inputs and outputs as the plain tensors that `boundary` converts them to and from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -9,12 +9,13 @@ from onnx.helper import make_tensor_value_info
 from einfuse._base.errors import UnsupportedError
 from einfuse._base.limits import MOST_AXES_IN_A_SEQUENCE
 from einfuse._expr.index import as_index
-from einfuse._frontends.boundary import check_name, port_name
+from einfuse._frontends.boundary import Boundary, check_name, port_name
 from einfuse._frontends.onnx.files import CODED, code_of, dtype_of, name_of
 from einfuse._frontends.onnx.graphs import check_text
 from einfuse._frontends.onnx.kinds import STRING, Coded, Container, MapValue, OptionalValue, Rows, SequenceValue
 from einfuse._ops import sequences
 from einfuse._ops.builder import Builder
+from einfuse._runtime.plan import Port
 from einfuse._tensor.ir import Tensor
 
 
@@ -108,3 +109,26 @@ def output_ports(g: Builder, name: str, value: Tensor) -> dict[str, Tensor]:
     if isinstance(value, OptionalValue):
         ports[port_name(name, "present", tensor=value.is_tensor)] = value.present
     return ports
+
+
+def declared_by(ports: Sequence[Port]) -> Iterator[onnx.ValueInfoProto]:
+    """The inputs or the outputs that a compiled module's ports stand for."""
+    by_name = {port.name: port for port in ports}
+
+    def tensor(name: str, description: Mapping[str, Any]) -> onnx.TypeProto:
+        port, element = by_name[name], description.get("type", str(by_name[name].dtype))
+        code = next((code for code in CODED if _numpy_name(code) == element), code_of(port.dtype))
+        return onnx.helper.make_tensor_type_proto(code, [str(n) if n.value is None else n.value for n in port.shape])
+
+    for name, parts in Boundary(by_name).values.items():
+        declared = tensor(*next(iter(parts.values())))
+        if "keys" in parts:
+            declared = onnx.helper.make_map_type_proto(declared.tensor_type.elem_type, tensor(*parts["values"]))
+        elif "rows" in parts:
+            key = STRING if isinstance(parts["rows"][1]["keys"][0], str) else onnx.TensorProto.INT64
+            declared = onnx.helper.make_map_type_proto(key, declared)
+        if parts.keys() & {"data", "0", "rows"} and not ("present" in parts and parts["present"][1]["tensor"]):
+            declared = onnx.helper.make_sequence_type_proto(declared)
+        yield onnx.ValueInfoProto(
+            name=name, type=onnx.helper.make_optional_type_proto(declared) if "present" in parts else declared
+        )
