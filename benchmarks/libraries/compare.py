@@ -46,7 +46,9 @@ def _verdict(name: str, folder: Path) -> str:
     for key in wanted.keys() - numbers:
         if not np.array_equal(found[key], wanted[key]):
             raise WrongOutput(f"{key} is {found[key]}, not {wanted[key]}")
-    return f"within {checked_error(*([x[key] for key in numbers] for x in (found, wanted))):.0e}" if numbers else "equal"
+    return (
+        f"within {checked_error(*([x[key] for key in numbers] for x in (found, wanted))):.0e}" if numbers else "equal"
+    )
 
 
 def check(names: Sequence[str], folder: Path) -> bool:
@@ -82,6 +84,9 @@ def run(report: Report, names: Sequence[str], folder: Path, threads: int, turns:
     """A library that asks for a number of threads gets it."""
     columns = [Column("library", "name"), Column("model", "model"), Column("first input", "shape")]
     columns += [Column("threads", "threads", str)]
-    columns += [Column(f"{x}, ms", key, lambda s: f"{1e3 * s:.4g}") for x, key in (("einfuse", "ours"), ("ONNX Runtime", "theirs"))]
+    columns += [
+        Column(f"{x}, ms", key, lambda s: f"{1e3 * s:.4g}")
+        for x, key in (("einfuse", "ours"), ("ONNX Runtime", "theirs"))
+    ]
     columns += [Column("speed-up", "speedup", ratio, is_summarised=True)]
     report.table("libraries", columns, (row for name in names for row in _races(name, folder, threads, turns)))

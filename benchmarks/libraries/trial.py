@@ -34,7 +34,8 @@ def _trial(name: str, folder: Path, engine: str) -> Trial:
     def recording(self: Any, names: Any, feeds: dict[str, Any], *rest: Any) -> Any:
         seen = calls.setdefault((str(self._model_path), self.get_session_options().intra_op_num_threads), [])
         if not seen or list(map(np.shape, feeds.values())) != list(map(np.shape, seen[0].values())):
-            seen[_CALLS_A_MODEL - 1 :] = [{key: np.array(value) for key, value in feeds.items()}]
+            types = {x.name: "int32" for x in self.get_inputs() if x.type == "tensor(int32)"}  # some feed lists
+            seen[_CALLS_A_MODEL - 1 :] = [{key: np.array(value, types.get(key)) for key, value in feeds.items()}]
         return run(self, names, feeds, *rest)
 
     def unoptimised(self: Any, path: Any) -> None:

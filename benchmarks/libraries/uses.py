@@ -96,7 +96,10 @@ def fastembed(folder: Path) -> dict[str, Any]:
 @use
 def magika(folder: Path) -> dict[str, Any]:
     model, files = importlib.import_module("magika").Magika(), [Path(x.__file__ or "") for x in (json, np, importlib)]
-    found = [model.identify_bytes(json.dumps(TEXTS * 9).encode()), *model.identify_paths([*files, Path(sys.executable)])]
+    found = [
+        model.identify_bytes(json.dumps(TEXTS * 9).encode()),
+        *model.identify_paths([*files, Path(sys.executable)]),
+    ]
     return {"labels": [str(x.output.label) for x in found], "scores": [x.score for x in found]}
 
 
@@ -105,7 +108,11 @@ def silero_vad(folder: Path) -> dict[str, Any]:
     library, audio = importlib.import_module("silero_vad"), importlib.import_module("torch").from_numpy(speech(folder))
     model = library.load_silero_vad(onnx=True)
     spans = library.get_speech_timestamps(audio, model)
-    return {"spans": str(spans), "16 kHz": model.audio_forward(audio, 16000), "8 kHz": model.audio_forward(audio[::2], 8000)}
+    return {
+        "spans": str(spans),
+        "16 kHz": model.audio_forward(audio, 16000),
+        "8 kHz": model.audio_forward(audio[::2], 8000),
+    }
 
 
 @use
@@ -128,7 +135,10 @@ def lightgbm(folder: Path) -> dict[str, Any]:
     """100 trees of 31 leaves, which is LightGBM's default, over 30 features."""
     x = np.random.default_rng(0).standard_normal((6000, 30), np.float32)
     if not (path := folder / "lightgbm.onnx").exists():
-        tools, labels = importlib.import_module("onnxmltools"), np.sin(x[:, :10]).sum(1) + x[:, 10] * x[:, 11] > x[:, 12]
+        tools, labels = (
+            importlib.import_module("onnxmltools"),
+            np.sin(x[:, :10]).sum(1) + x[:, 10] * x[:, 11] > x[:, 12],
+        )
         fitted = importlib.import_module("lightgbm").LGBMClassifier(verbose=-1).fit(x[1000:], labels[1000:].astype(int))
         declared = [("x", tools.convert.common.data_types.FloatTensorType([None, 30]))]
         path.write_bytes(tools.convert_lightgbm(fitted, initial_types=declared).SerializeToString())
