@@ -113,3 +113,15 @@ def test_state_beside_branches_sizes_from_data_and_reads_of_the_past():
         assert_close(outputs := module.run(feeds), judge(feeds | {"k": past.copy()}))
         assert np.shares_memory(outputs["k2"], past) == (token > 1)
         past = outputs["k2"]
+
+
+def test_a_state_that_may_be_cut_back_grows_in_place_whenever_it_is_not():
+    model = onnx_model(
+        """(float[2,t] x, float[2,p] k, float[m] limit) => (float[2,?] k2) <int64[1] zero = {0}, int64[1] one = {1}> {
+        end = Shape(limit) kept = Slice(k, zero, end, one) k2 = Concat<axis=1>(kept, x) }"""
+    )
+    module, x = einfuse.compile(model, state={"k": "k2"}), np.float32([[1, 2], [3, 4]])
+    first = module(x, x, np.empty(9, np.float32))
+    cut, whole = module(-x, first, np.empty(1, np.float32)), module(2 * x, first, np.empty(9, np.float32))
+    assert np.shares_memory(whole, first) and not np.shares_memory(cut, first)
+    assert (cut[0].tolist(), whole[1].tolist()) == ([1, -1, -2], [3, 4, 3, 4, 6, 8])

@@ -69,8 +69,9 @@ class SimulatedDriver:
         return None
 
     cuDeviceGet = cuDevicePrimaryCtxRetain = staticmethod(lambda _: 0)
-    cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = cuEventDestroy = _drop
+    cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = cuEventDestroy = cuMemPoolDestroy = _drop
     cuModuleLoadData = cuEventCreate = _new
+    cuGraphUpload = staticmethod(lambda *_: None)
 
     def cuDeviceGetAttribute(self, key, device):
         return {"MAJOR": 9, "MINOR": 0, "COUNT": 132}[key.name.rpartition("_")[2]]
@@ -92,7 +93,14 @@ class SimulatedDriver:
         self.blocks[block.ctypes.data] = block
         return block.ctypes.data
 
-    def cuMemAllocAsync(self, size, stream):
+    def cuMemPoolCreate(self, properties):
+        return self._new({})
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        self.objects[pool][attribute.name] = int(value)
+
+    def cuMemAllocFromPoolAsync(self, size, pool, stream):
+        assert self.objects[pool]["CU_MEMPOOL_ATTR_RELEASE_THRESHOLD"] > MEMORY
         return self.cuMemAlloc(size)
 
     def cuMemFree(self, address):
@@ -116,9 +124,6 @@ class SimulatedDriver:
     def cuMemsetD8Async(self, target, value, size, stream):
         self.streams[stream].append(lambda: self._bytes(target)[:size].fill(value))
 
-    def cuLaunchKernel(self, function, blocks, _1, _2, threads, _3, _4, _5, stream, pointers, extra):
-        self.streams[stream].append(self._snapshot(function, blocks, threads, pointers))
-
     def cuGraphCreate(self, flags):
         return self._new({})
 
@@ -126,6 +131,11 @@ class SimulatedDriver:
         node, earlier = driver.CUgraphNode(next(self.numbers)), set(map(int, dependencies or ()))
         assert count == len(earlier)
         self.objects[graph][int(node)] = earlier, self._snapshot(p.func, p.gridDimX, p.blockDimX, p.kernelParams)
+        return node
+
+    def cuGraphAddEventRecordNode(self, graph, dependencies, count, event):
+        node, earlier = driver.CUgraphNode(next(self.numbers)), set(map(int, dependencies or ()))
+        self.objects[graph][int(node)] = earlier, lambda: self.objects.update({event: (None, [next(self.numbers)])})
         return node
 
     def cuGraphInstantiate(self, graph, flags):

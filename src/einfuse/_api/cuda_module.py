@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,16 +41,17 @@ class CudaModule(Module):
         return array if self._executable and self._executable.plan.is_one_launch else np.asarray(array)
 
 
-@contextlib.contextmanager
-def _on(stream: Any) -> Iterator[None]:
-    handle = (
-        stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else getattr(stream, "cuda_stream", stream)
-    )
-    try:
-        token = current_stream.set(operator.index(handle or DEFAULT_STREAM))
-    except TypeError:
-        raise InputError(f"stream must be a CUDA stream or its handle, not {stream!r}") from None
-    try:
-        yield
-    finally:
-        current_stream.reset(token)
+class _on(contextlib.AbstractContextManager[None]):
+    def __init__(self, stream: Any) -> None:
+        handle = (
+            stream.__cuda_stream__()[1]
+            if hasattr(stream, "__cuda_stream__")
+            else getattr(stream, "cuda_stream", stream)
+        )
+        try:
+            self._token = current_stream.set(operator.index(handle or DEFAULT_STREAM))
+        except TypeError:
+            raise InputError(f"stream must be a CUDA stream or its handle, not {stream!r}") from None
+
+    def __exit__(self, *_: object) -> None:
+        current_stream.reset(self._token)

@@ -136,7 +136,7 @@ def _growth(past: Tensor, present: Tensor) -> _Growth | None:
     if not isinstance(present, Stage) or present.reducer or (present.rank, present.dtype) != (past.rank, past.dtype):
         return None
     grown = [axis for axis in range(past.rank) if past.shape[axis] is not present.shape[axis]]
-    if len(grown) != 1 or not is_nonneg(present.shape[grown[0]] - past.shape[grown[0]]):
+    if len(grown) != 1:
         return None
     (axis,), body = grown, present.body
     candidates = [past.shape[axis]]
@@ -147,5 +147,5 @@ def _growth(past: Tensor, present: Tensor) -> _Growth | None:
             old = make_axes(_with(past.shape, axis, kept), "old")
             position = tuple(ZERO if x.extent is ONE else x.index for x in old)
             if Elements(lambda stage: stage.reducer is not None).at(present, position) is past[position]:
-                return _Growth(past, axis, kept) if is_nonneg(kept) else None
+                return _Growth(past, axis, kept) if is_nonneg(kept) and is_nonneg(present.shape[axis] - kept) else None
     return None

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._target.gpu import Gpu, cuda
 
 
+@functools.cache
 def bindings(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.bindings.{name}")
@@ -20,16 +20,16 @@ def bindings(name: str) -> Any:
 def call(name: str, *arguments: object) -> Any:
     """The result of a function of the driver, if it has one."""
     try:
-        status, *results = getattr(bindings("driver"), name)(*arguments)
+        answer = getattr(bindings("driver"), name)(*arguments)
     except RuntimeError as error:  # the driver's library cannot be loaded
         raise UnsupportedError(f"there is no NVIDIA driver on this machine: {error}") from None
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+    if not answer[0]:
+        return answer[1] if len(answer) > 1 else None
+    if answer[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise InputError(f"the GPU has too little free memory, in {name}")
-    if status.name == "CUDA_ERROR_NO_DEVICE":
+    if answer[0].name == "CUDA_ERROR_NO_DEVICE":
         raise UnsupportedError("the NVIDIA driver finds no GPU on this machine")
-    if status.name != "CUDA_SUCCESS":
-        raise UnsupportedError(f"the NVIDIA driver failed in {name}: {status.name}")
-    return results[0] if results else None
+    raise UnsupportedError(f"the NVIDIA driver failed in {name}: {answer[0].name}")
 
 
 @functools.cache
@@ -44,12 +44,13 @@ def _primary_context() -> Any:
     return call("cuDevicePrimaryCtxRetain", _device())
 
 
-@contextlib.contextmanager
-def context() -> Iterator[None]:
-    call("cuCtxPushCurrent", _primary_context())
-    try:
-        yield
-    finally:
+class context(contextlib.AbstractContextManager[None]):
+    """Makes that one current. A class costs a third of what a generator would, at each call."""
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", _primary_context())
+
+    def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent")
 
 

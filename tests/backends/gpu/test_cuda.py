@@ -202,6 +202,7 @@ def test_a_size_from_data_and_timings(device):
     np.testing.assert_array_equal(module(on_device(np.float32([0, 2, 0, 5]))), [[1, 3]])
     module._executable.run([np.float32([1, 0])], timings)
     assert timings and all(start <= end for _, start, end in timings)
+    assert not device.driver or not device.driver.calls["cuLaunchKernel"]
 
 
 def test_no_load_moves_above_the_barrier_after_another_threads_store():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from typing import Any
 
@@ -59,14 +60,17 @@ class DeviceArray:
         """NumPy makes the capsule, and keeps this array alive for it. It never reads from the address."""
         if copy or dl_device not in (None, (_CUDA, 0)):
             raise BufferError("a DeviceArray is exported only as it is; numpy.asarray copies it to the host")
-        if stream != _NO_WAITING and self._ready is not None and isinstance(self._owner, StreamMemory):
-            with context():
-                call("cuStreamWaitEvent", stream or DEFAULT_STREAM, self._ready.handle, 0)
-            self._owner.hand_to(stream or DEFAULT_STREAM)
+        if stream != _NO_WAITING:
+            self._hand_to(stream or DEFAULT_STREAM)
         capsule = np.asarray(_Address(self)).__dlpack__()
         tensor, kind = _contents(capsule, b"dltensor").contents, str(self._dtype).rstrip("0123456789")
         tensor.device_type, tensor.code = _CUDA, next(code for code, name in _KINDS.items() if name == kind)
         return capsule
+
+    def _hand_to(self, stream: int) -> None:
+        if self._ready is not None and isinstance(self._owner, StreamMemory) and self._owner.hand_to(stream):
+            with context():
+                call("cuStreamWaitEvent", stream, self._ready.handle, 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -101,14 +105,22 @@ def is_on_device(value: object) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _CUDA
 
 
+@functools.cache
+def _dtype_of(code: int, bits: int, lanes: int) -> DType:
+    kind = _KINDS.get(code if lanes == 1 else -1, f"code {code} of ")
+    return DType.of(kind if kind == "bool" else f"{kind}{bits}")
+
+
 def borrow(value: Any, stream: int) -> DeviceArray | Array:
     """The value, ready for work on the stream. One that is not aligned and row-major comes as a copy on the host."""
+    if isinstance(value, DeviceArray):
+        value._hand_to(stream)
+        return value
     capsule = value.__dlpack__(stream=stream)
     tensor = _contents(capsule, b"dltensor").contents
     if tensor.device_id:
         raise ValueError(f"it is on GPU {tensor.device_id}, and einfuse uses the first that is visible")
-    kind = _KINDS.get(tensor.code if tensor.lanes == 1 else -1, f"code {tensor.code} of ")
-    dtype = DType.of(kind if kind == "bool" else f"{kind}{tensor.bits}")
+    dtype = _dtype_of(tensor.code, tensor.bits, tensor.lanes)
     address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     in_order = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     strides = tensor.strides[: tensor.ndim] if tensor.strides else in_order

@@ -11,7 +11,7 @@ import numpy as np
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import UnsupportedError
 from einfuse._runtime.gpu.arrays import DeviceArray
-from einfuse._runtime.gpu.cuda_objects import Owned, StreamMemory, allocate, current_stream, event_on, has_happened
+from einfuse._runtime.gpu.cuda_objects import MemoryPool, Owned, allocate, current_stream, has_happened, new_event
 from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DevicePlan, Layout, Sizes, Start
 from einfuse._runtime.plan import Plan, Timings
 from einfuse._runtime.sizing import Sized
@@ -29,10 +29,6 @@ class _Node:
         parameters.func, parameters.kernelParams = function, self._pointers.ctypes.data
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = start.blocks, 1, 1
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = start.threads, 1, 1
-
-    def launch(self, stream: int) -> None:
-        shape = self.start.blocks, 1, 1, self.start.threads, 1, 1
-        call("cuLaunchKernel", self.parameters.func, *shape, 0, stream, self._pointers.ctypes.data, 0)
 
 
 class _Graph:
@@ -56,12 +52,14 @@ class _Graph:
                 )
             earlier = [node.handle for node in phase]
         self.instance = Owned(call("cuGraphInstantiate", self._graph.handle, 0), "cuGraphExecDestroy")
+        self._bound = self.staging
+        self._users = [[node for node in self.nodes if slot in node.slots] for slot in range(len(self.staging))]
 
     def bind(self, addresses: list[int]) -> None:
-        before = self._table[: len(addresses)].tolist()
-        if moved := {slot for slot, address in enumerate(addresses) if address != before[slot]}:
-            self._table[: len(addresses)] = addresses
-            for node in (node for node in self.nodes if not moved.isdisjoint(node.slots)):
+        if addresses != self._bound:
+            changes = zip(self._users, addresses, self._bound, strict=True)
+            self._table[: len(addresses)] = self._bound = addresses
+            for node in {node for users, new, old in changes if new != old for node in users}:
                 call("cuGraphExecKernelNodeSetParams", self.instance.handle, node.handle, node.parameters)
 
 
@@ -75,6 +73,12 @@ class CudaPlan(DevicePlan):
         self._arena_bytes = 0
         self._graphs: dict[Sizes, _Graph] = {}
         self._running: deque[tuple[Owned, object]] = deque()  # the end of each run, and what must live until then
+        self._spare_events: list[Owned] = []
+        self._last_stream: int | None = None
+
+    @functools.cached_property
+    def _pool(self) -> MemoryPool:
+        return MemoryPool()
 
     @functools.cached_property
     def _program(self) -> tuple[list[Any], Owned, list[Owned]]:
@@ -102,7 +106,7 @@ class CudaPlan(DevicePlan):
             if not any(isinstance(feed, DeviceArray) for feed in feeds):
                 self._launch(graph, feeds, staging, stream, timings)
                 return _fetch(staging, self._empty_results(layout), stream)
-            memories = [StreamMemory(size, stream) for size in layout.port_bytes[len(feeds) :]]
+            memories = [self._pool.take(size, stream) for size in layout.port_bytes[len(feeds) :]]
             done = self._launch(graph, feeds, [memory.handle for memory in memories], stream, timings)
             results = zip(memories, layout.result_shapes, self.plan.results, strict=True)
             return [DeviceArray(memory.handle, shape, port.dtype, memory, done) for memory, shape, port in results]
@@ -117,8 +121,8 @@ class CudaPlan(DevicePlan):
         self, graph: _Graph, feeds: list[Any], results: list[int], stream: int, timings: Timings | None
     ) -> Owned:
         while self._running and has_happened(self._running[0][0]):
-            self._running.popleft()
-        if self._running:
+            self._spare_events.append(self._running.popleft()[0])
+        if self._running and stream != self._last_stream:
             call("cuStreamWaitEvent", stream, self._running[-1][0].handle, 0)
         addresses = []
         for feed, staging in zip(feeds, graph.staging, strict=False):
@@ -132,7 +136,10 @@ class CudaPlan(DevicePlan):
             call("cuGraphLaunch", graph.instance.handle, stream)
         else:
             timings += _timed(graph.nodes, stream)
-        self._running.append((event_on(stream), feeds.copy()))
+        # A result that still holds a spare event then waits for this run, which follows its own.
+        done, self._last_stream = self._spare_events.pop() if self._spare_events else new_event(), stream
+        call("cuEventRecord", done.handle, stream)
+        self._running.append((done, feeds.copy()))
         if self._checks:
             self._raise_if_failed(*_fetch([self._arena.handle], [np.empty(len(self.plan.calls), np.int32)], stream))
         return self._running[-1][0]
@@ -158,11 +165,16 @@ def _fetch(addresses: Sequence[int], arrays: list[Array], stream: int) -> list[A
 
 
 def _timed(nodes: Sequence[_Node], stream: int) -> Timings:
-    """Launches one kernel after another, between events."""
-    events = [event_on(stream, is_timed=True)]
+    """One kernel after another, between events. They are a graph, so that the device never waits for Python."""
+    graph, events = Owned(call("cuGraphCreate", 0), "cuGraphDestroy"), [new_event(is_timed=True)]
+    last = call("cuGraphAddEventRecordNode", graph.handle, None, 0, events[0].handle)
     for node in nodes:
-        node.launch(stream)
-        events.append(event_on(stream, is_timed=True))
+        events.append(new_event(is_timed=True))
+        kernel = call("cuGraphAddKernelNode", graph.handle, [last], 1, node.parameters)
+        last = call("cuGraphAddEventRecordNode", graph.handle, [kernel], 1, events[-1].handle)
+    instance = Owned(call("cuGraphInstantiate", graph.handle, 0), "cuGraphExecDestroy")
+    call("cuGraphUpload", instance.handle, stream)
+    call("cuGraphLaunch", instance.handle, stream)
     call("cuStreamSynchronize", stream)
     clock = [round(1e6 * call("cuEventElapsedTime", events[0].handle, event.handle)) for event in events]
     return [(node.start.call, *times) for node, times in zip(nodes, itertools.pairwise(clock), strict=True)]
