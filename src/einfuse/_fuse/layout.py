@@ -10,9 +10,10 @@ from math import prod
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod
 from einfuse._expr.scalar import Op, Read, postorder
-from einfuse._tensor.contraction import Roles, columns_of, contraction_of
+from einfuse._target.cpu import PAGE
+from einfuse._tensor.contraction import Roles, columns_of, contraction_of, epilogue_of
 from einfuse._tensor.ir import Program, Scatter, Stage, Tensor, indices_of, tensor_of
-from einfuse._tensor.patterns import consumers_of, estimate
+from einfuse._tensor.patterns import consumers_of, estimate, switch_axes
 
 _LONGEST_WINDOW = 16  # taps
 _PACKING, _REORDERING = 0.3, 0.25  # of a product's time: copying its panels, and storing it in another order
@@ -45,14 +46,16 @@ class Layouts:
         self.roles: dict[Tensor, Roles] = {}
         self._layouts: dict[Tensor, Layout] = {}
         consumers, results = consumers_of(program.tensors), {output.tensor for output in program.outputs}
+        self._final = results | {x for x in program.tensors if epilogue_of(x, consumers[x], in_order=False) in results}
         copies: dict[Tensor, Stage] = {}
         for stage in program.tensors:
             if not isinstance(stage, Stage):
                 continue
             order = self._order(stage)
             if stage not in self.roles:
-                order = tuple(sorted(order, key=_axes_in_words(stage, consumers[stage]).__contains__))
-            if stage in results and stage in self.roles and order[-1] != stage.rank - 1:
+                wanted = _axes_in_words(stage, consumers[stage]) or self._unstrided(stage, order, consumers[stage])
+                order = tuple(sorted(order, key=wanted.__contains__))
+            if stage in results and (stage in self.roles or switch_axes(stage)) and order[-1] != stage.rank - 1:
                 copies[stage] = Stage(stage.name, stage.axes, stage[indices_of(stage.axes)], origins=stage.origins)
             if stage not in results or stage in copies:
                 self._layouts[stage] = Layout.of(stage, order, _padding(stage, order, consumers[stage]))
@@ -108,6 +111,18 @@ class Layouts:
         others = self.by_memory(stage, tuple(axis for axis in stage.axes if axis is not column), column)
         return tuple(map(stage.axes.index, [*others, column]))
 
+    def _unstrided(self, stage: Stage, order: tuple[int, ...], consumers: list[Tensor]) -> set[int]:
+        """If costly readers skip along its last axis, another along which they could read whole vectors."""
+        if not order or not all(isinstance(x, Stage) and switch_axes(x) for x in consumers):
+            return set()
+        subscripts = zip(*(read.indices for x in consumers for read in x.reads if read.source is stage), strict=True)
+        plain = [axis for axis, indices in enumerate(subscripts) if all(isinstance(x.atom, Axis) for x in indices)]
+        return (
+            set()
+            if order[-1] in plain
+            else set([x for x in order if x in plain and estimate(stage.shape[x], 1) >= self.lanes][-1:])
+        )
+
     def _cheapest_roles(self, stage: Stage) -> Roles | None:
         """If this is a contraction with enough reuse to pay for packing, with the column that makes the best vector."""
         if (found := contraction_of(stage)) is None:
@@ -120,7 +135,13 @@ class Layouts:
             waste = -(-extent // self.lanes) * self.lanes / extent
             transposes = any(self.stride(read, axis) != 1 for read in roles.panels)
             packing = 0 if roles.has_weights else _PACKING + transposes * _ROWS_TO_TRANSPOSE / max(rows, 1)
-            return waste + packing + _REORDERING * (axis is not stage.axes[-1])
+            steps = [
+                min(filter(None, (self.stride(read, k) for k in stage.reduce_axes)), default=0)
+                for read in roles.streams
+            ]
+            is_stored_apart = axis is not stage.axes[-1]
+            conflicts = any(step and not step * stage.dtype.bytes % PAGE for step in steps) and not found.windows
+            return waste + packing + _REORDERING * (is_stored_apart * (1 + (stage in self._final)) + conflicts)
 
         options = (found.roles(stage.axes.index(axis)) for axis in reversed(found.columns))
         return min(filter(None, options), key=cost, default=None)

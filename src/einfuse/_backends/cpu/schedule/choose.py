@@ -2,7 +2,7 @@
 
 from einfuse._backends.cpu.schedule.attention import schedule_attention
 from einfuse._backends.cpu.schedule.one_row import row_count, with_one
-from einfuse._backends.cpu.schedule.phases import LONG_ROW, schedule_phases
+from einfuse._backends.cpu.schedule.phases import LONG_ROW, is_narrow_product, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.rows import schedule_rows
 from einfuse._backends.cpu.schedule.single import schedule_root
@@ -57,8 +57,11 @@ def _wants_phases(kernel: Kernel, threads: int) -> Index:
     if not kernel.shared:
         return ONE
     aligned = [stage for stage in kernel.stages if stage.name in kernel.aligned]
-    if threads == 1 or carried_stage(aligned) or any(map(product_of, aligned)):
+    if threads == 1 or carried_stage(aligned):
         return ZERO
+    if products := [stage for stage in aligned if product_of(stage)]:
+        depth = product(axis.extent for axis in products[0].reduce_axes)
+        return at_least(depth, LONG_ROW) if all(map(is_narrow_product, products)) else ZERO
     rows, length = product(aligned[-1].shape[: kernel.shared]), ZERO
     for stage in aligned:
         length = maximum(length, product(axis.extent for axis in stage.all_axes[kernel.shared :]))

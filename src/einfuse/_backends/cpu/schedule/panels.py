@@ -16,6 +16,8 @@ from einfuse._tensor.kernel import Param
 from einfuse._tensor.patterns import has_conditions
 
 _ROWS_TO_REPAY_A_COPY = 48
+_BYTES_AHEAD = 32 << 10
+_STREAMS = 4  # of memory, which a core needs side by side to draw its full bandwidth
 
 
 def is_worth_packing(stage: Stage, read: Read, roles: Roles, rows: int) -> bool:
@@ -27,13 +29,14 @@ def is_worth_packing(stage: Stage, read: Read, roles: Roles, rows: int) -> bool:
 def pack_panels(script: Script, name: str, roles: Roles, tile: Tile, rows: int) -> list[str]:
     """Returns the new stages."""
     stage, packs = script.stage(name), []
+    width = tile.width // (_STREAMS if not roles.rows and not tile.width % (_STREAMS * script.lanes(stage)) else 1)
     for read in roles.panels if not has_conditions(stage.body) else ():
         number = script.stage(name).reads.index(read)
         if is_worth_packing(stage, read, roles, rows):
             outer = [axis for axis in roles.batch if stage.axes[axis] in read.vars]
             inner = [axis for axis in range(stage.rank, len(stage.all_axes)) if stage.all_axes[axis] in read.vars]
             packs.append(f"{name}_{number}")
-            script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), tile.width, len(outer)))
+            script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), width, len(outer)))
     return packs
 
 
@@ -65,12 +68,14 @@ def prefetch_panels(
     block = script.nest[name]
     stage = block.stage
     loops = [x for x in block.loops if block.reduces(x) and x.kind is Kind.SERIAL]
-    for read, loop in itertools.product(stage.reads, loops[-1:]):
+    for read, loop in itertools.product(stage.reads, loops[-1:] if tile.row is not None else ()):
         if read.source.name in packs and all(axis in read.vars for axis in stage.reduce_axes):
             extents = [axis.extent for axis in stage.reduce_axes]
             step, steps = flatten(indices_of(stage.reduce_axes), row_major_strides(extents)), product(extents)
             start = address_of(read) - stage.axes[-1].index % tile.width - step * tile.width
-            start += steps * tile.width if ahead is None else ahead
+            # A lone tile would fetch a whole panel ahead, which a long one would push out of the cache again.
+            near = minimum(steps * tile.width, _BYTES_AHEAD // stage.dtype.bytes)
+            start += (steps * tile.width - near) * minimum(turns - 1, 1) + near if ahead is None else ahead
             if depth is not None:
                 start, step, steps = start + step // depth * depth * tile.width, step % depth, steps * 0 + depth
             share, line = ceil_div(tile.width, turns), ALIGNMENT // stage.dtype.bytes

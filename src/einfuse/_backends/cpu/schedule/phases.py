@@ -8,14 +8,16 @@ from math import prod
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.single import schedule_inside, schedule_root
 from einfuse._backends.script import Script, extents_of, parts
-from einfuse._expr.index import IndexLike, ceil_div, maximum
+from einfuse._expr.index import IndexLike, ceil_div, maximum, product
 from einfuse._schedule.nest import Block, Site
 from einfuse._schedule.steps import Inline, Rfactor
 from einfuse._tensor.contraction import product_of
+from einfuse._tensor.ir import Stage
 from einfuse._tensor.patterns import axes_in, instructions, points
 
 LONG_ROW = 1 << 15  # elements from which a row is worth sharing among threads
 _RUNS_A_THREAD = 8
+_RESULTS_OF_A_TASK = 64 * 64
 _TINY = 64
 _CHEAPER_THAN_MEMORY = 32
 
@@ -24,7 +26,7 @@ def schedule_phases(script: Script) -> None:
     _recompute_cheap_stages(script)
     for stage in [block.stage for block in script.nest.blocks]:
         few = stage.size.value is None or stage.size.value < 4 * script.threads
-        if stage.reducer is not None and few and points(stage).hi >= LONG_ROW and not product_of(stage):
+        if is_narrow_product(stage) if product_of(stage) else stage.reducer and few and points(stage).hi >= LONG_ROW:
             _factor(script, stage.name)
     sites: dict[str, Site | None] = {}
     for block in reversed(script.nest.blocks):
@@ -38,6 +40,11 @@ def schedule_phases(script: Script) -> None:
             schedule_product(script, [block.name], [])
         else:
             sites[block.name] = schedule_root(script, [block.name])
+
+
+def is_narrow_product(stage: Stage) -> bool:
+    """Whether its results are too few to share among threads, though it may have many terms."""
+    return stage.size.hi <= _RESULTS_OF_A_TASK and product(x.extent for x in stage.reduce_axes).hi >= LONG_ROW
 
 
 def _recompute_cheap_stages(script: Script) -> None:

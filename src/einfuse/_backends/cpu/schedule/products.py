@@ -37,7 +37,7 @@ def schedule_product(script: Script, names: Sequence[str], attached: Sequence[st
     else:
         block_site, panel_site = _direct(loops, names, blocking)
         for name in cores:
-            if cores[name].has_weights and not blocking.resident:
+            if (cores[name].has_weights or panel_site is None) and not blocking.resident:
                 prefetch_panels(script, name, packs[name], blocking.tile, *blocking.turn(script.stage(name)))
     computed = [pack for name in cores if not cores[name].has_weights for pack in packs[name]]
     for name in reversed([*attached, *computed]):
@@ -83,7 +83,7 @@ def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, 
             open_tiles(own, flat)
             cut_vector(own, flat)
             fill_tile(own, flat)
-    if blocking.roles.has_weights:
+    if packs:
         stage, depth = script.stage(core), depth_of(stage)
         steps = blocking.steps * depth // extents_of(stage)[stage.rank]
         # After a group's last panel comes the next block of steps in its first.

@@ -129,12 +129,14 @@ class _BlockModel:
                 continue
             found[stage.name] = [1] * stage.rank
             for reader in self.stages:
-                for read in (read for read in reader.reads if read.source.name == stage.name):
-                    lengths = dict(
-                        zip(reader.all_axes, found[reader.name] + extents_of(reader)[reader.rank :], strict=True)
-                    )
-                    reach = [min(_reach(index, lengths), most) for index, most in zip(read.indices, whole, strict=True)]
-                    found[stage.name] = list(map(max, found[stage.name], reach))
+                lengths = dict(
+                    zip(reader.all_axes, found.get(reader.name, []) + extents_of(reader)[reader.rank :], strict=False)
+                )
+                subscripts = zip(
+                    *(read.indices for read in reader.reads if read.source.name == stage.name), strict=True
+                )
+                for axis, indices in enumerate(subscripts):
+                    found[stage.name][axis] = max(found[stage.name][axis], min(_reach(indices, lengths), whole[axis]))
         return found
 
     def cycles(self, sizes: Sequence[int]) -> float:
@@ -216,10 +218,9 @@ def _instructions_a_point(stage: Stage, script: Script) -> float:
     return len(stage.reads) + instructions(stage.body)
 
 
-def _reach(index: Index, lengths: dict[Axis, int]) -> int:
-    """How many values a subscript takes over a box with these lengths."""
-    reach = 1
-    for axis, length in lengths.items():
-        stride = index.stride(axis)
-        reach += (length - 1) * (1 if stride is None else abs(estimate(stride)))
-    return reach
+def _reach(indices: Sequence[Index], lengths: dict[Axis, int]) -> int:
+    """How many values some neighbouring subscripts take over a box with these lengths."""
+    offsets = [index.offset for index in indices]
+    strides = ((indices[0].stride(axis), length) for axis, length in lengths.items())
+    moves = sum((length - 1) * (1 if stride is None else abs(estimate(stride))) for stride, length in strides)
+    return 1 + moves + max(offsets) - min(offsets)

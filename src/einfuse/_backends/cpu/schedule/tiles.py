@@ -75,7 +75,7 @@ def contraction_tile(script: Script, stage: Stage, roles: Roles, extents: Sequen
         in_blocks,
         temporaries=temporary_registers(stage),
     )
-    return Tile(stage.rank - 1, best.width, row, best.rows)
+    return Tile(stage.rank - 1, min(best.width, 1 << (stage.shape[-1].hi - 1).bit_length()), row, best.rows)
 
 
 def _addresses(script: Script, stage: Stage) -> tuple[list[Index], Index]:
