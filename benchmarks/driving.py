@@ -1,5 +1,7 @@
 """Jobs that lean on the driver: loops that grow, sizes from data, and the fixed cost of a call."""
 
+import contextlib
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ from benchmarks.engines import Feeds, Job
 from benchmarks.report import ERROR_COLUMN, Column, Report, Row, milliseconds, ratio
 
 Case = tuple[str, Feeds]  # the text of a graph, and its feeds
-_TOKENS = 400
+_TOKENS = 50
 
 
 def growing_loop(trips: int) -> Case:
@@ -101,17 +103,30 @@ def _calls(decoder: Path | None, threads: int) -> Iterator[Row]:
 
 
 def new_shape_seconds(decoder: Path, threads: int) -> float:
-    """Each token runs twice, first at a shape never seen. Kernels vary by more than this, so their time is cut."""
-    feeds = dict(Job.saved(decoder, threads).feeds)
-    executable, extra = einfuse.compile(decoder, threads=threads)._compiled(), []
-    for length in range(32, 32 + _TOKENS):
-        arrays = [
-            np.zeros((*x.shape[:2], length, x.shape[3]), x.dtype) if x.ndim == 4 else x[:, :1] for x in feeds.values()
-        ]
-        outside = []
-        for _ in range(2):
-            start = time.perf_counter()
-            timings = executable.trace(arrays).timings
-            outside.append(time.perf_counter() - start - timings[-1][2] / 1e9)
-        extra.append(outside[0] - outside[1])
+    """Kernels vary by more than this, so the timed calls are cancelled: they do all but run kernels.
+
+    Each follows a real token, and so finds the caches as cold as a token would.
+    """
+    sample, stop = Job.saved(decoder, threads).feeds, ctypes.c_int64(1)
+    state = {name: name.replace("past", "present") for name in sample if name.startswith("past")}
+    module, extra = einfuse.compile(decoder, threads=threads, state=state), []
+
+    def feeds_after(outputs: Feeds) -> Feeds:
+        return {"input_ids": outputs["logits"].argmax(-1)[:, None]} | {x: outputs[y] for x, y in state.items()}
+
+    def cancelled(feeds: Feeds) -> float:
+        start = time.perf_counter()
+        with contextlib.suppress(einfuse.Error):
+            module._run(feeds, cancel=stop)
+        return time.perf_counter() - start
+
+    feeds = feeds_after(module.run(sample))
+    for _ in range(_TOKENS):
+        twins = [{name: x.copy() for name, x in feeds.items()} for _ in range(2)]
+        following = feeds_after(module.run(twins[0]))
+        repeated = cancelled(twins[1])
+        longer = {name: x.copy() for name, x in following.items()}
+        module.run(twins[0])
+        extra.append(cancelled(longer) - repeated)
+        feeds = following
     return statistics.median(extra)
