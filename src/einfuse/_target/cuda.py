@@ -45,7 +45,7 @@ def _primary_context() -> Any:
 
 
 class context(contextlib.AbstractContextManager[None]):
-    """Makes that one current. A class costs a third of what a generator would, at each call."""
+    """Makes that one current. It is entered at each call, and a class costs less than a generator."""
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", _primary_context())
