@@ -91,6 +91,16 @@ def startup_command(
         startup.run(report, paths, threads, turns)
 
 
+@app.command("costs")
+def costs_command(folder: Folder, names: Names = None, threads: Threads = CORES, json: Json = None) -> None:
+    """Compare the cost model's prediction for each launch with its measured time."""
+    from benchmarks import costs
+
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        costs.run(report, paths, threads)
+
+
 @app.command("saved")
 def saved_command(
     folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None

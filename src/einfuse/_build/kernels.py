@@ -10,10 +10,10 @@ import xxhash
 from einfuse._backends.interface import Variant
 from einfuse._backends.registry import backend_for
 from einfuse._build import cache
-from einfuse._build.costs import launch_costs
 from einfuse._build.in_place import overwritable
 from einfuse._build.settings import Settings
 from einfuse._build.workers import Workers
+from einfuse._cost.launches import launch_costs
 from einfuse._expr.index import Index, Size
 from einfuse._lower.launches import Launch, lower, temporaries
 from einfuse._runtime.plan import Code
@@ -93,7 +93,11 @@ def compile_variant(kernel: Kernel, variant: Variant, target: AnyTarget) -> Comp
             launch.function.sizes,
             launch.function.tasks,
             launch.function.scratch_bytes,
-            launch_costs(launch, target),
+            launch_costs(
+                [x.stage for x in launch.blocks],
+                {x.name: (x.size, x.dtype.bytes) for x in launch.function.buffers},
+                target,
+            ),
             tuple(overwritable(kernel, nest, launch.blocks)) if backend_for(target).works_in_place else (),
         )
         for launch in launches_of(nest, target)

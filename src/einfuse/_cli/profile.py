@@ -51,6 +51,7 @@ def measure(subject: Subject, seconds: float) -> Report:
                 "nodes": call.origins,
                 "seconds": busy,
                 "barrier_seconds": lost,
+                "predicted_cycles": subject.value(call.cycles),
                 "flops": flops,
                 "bytes": traffic,
                 "share_of_fma_peak": peak and flops / spent / peak,

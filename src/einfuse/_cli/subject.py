@@ -28,7 +28,7 @@ from einfuse._runtime.sizing import Sized, bind_sizes
 from einfuse._target.gpu import Gpu
 
 Report = dict[str, Any]  # what --json prints
-_COSTS = ("tasks", "flops", "traffic")
+_COSTS = ("tasks", "cycles", "flops", "traffic")
 
 
 @dataclass

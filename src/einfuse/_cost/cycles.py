@@ -4,6 +4,7 @@ from einfuse._target.gpu import AnyTarget
 
 SHARE_OF_PEAK = 0.85  # what a blocked product reaches, with its tails and epilogue
 CACHE_SHARE = 3 / 4  # of a cache, that a working set can count on; the rest goes to conflicts and passing data
+HALF_HIDDEN = 0.5  # of a fetch that runs beside a product's arithmetic, but is not planned ahead
 _EXPOSED = 0.2  # of the shorter of arithmetic and transfer, which the longer does not hide
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 from math import prod
 
-from einfuse._cost.cycles import CACHE_SHARE
+from einfuse._cost.cycles import CACHE_SHARE, balance
 from einfuse._expr import build
 from einfuse._expr.index import product
 from einfuse._expr.scalar import Read, Source
@@ -28,15 +28,16 @@ from einfuse._tensor.patterns import (
     points,
 )
 
-_MOST_STAGES, _MOST_INSTRUCTIONS = 24, 4000
-_MOST_CONTRACTIONS_IN_A_TILE = 2
-_PIXELS_FOR_A_HALO = 256
+_MOST_STAGES, _MOST_INSTRUCTIONS = 24, 4000  # LLVM's time grows faster than the length of a function
+_MOST_CONTRACTIONS_IN_A_TILE = 2  # they take turns in the registers, and share the cache for their panels
+_PIXELS_FOR_A_HALO = 256  # for each thread, beside which the borders of its tile are few
 _DEEPEST_HALO = 160  # terms of a sum that cost about as much as storing it and reading it back
-_FEWEST_TAPS = 2
+_FEWEST_TAPS = 2  # reads of one stage, beyond which they count as a window
 _MOST_STREAMS = 4  # rows that can be walked side by side at no cost
 _SHARED_CACHE = 8  # times the second level, roughly
 _TINY_WORK = 512  # instructions that every task can afford to repeat
-_ROWS_FOR_A_THREAD = 24  # fewer, and loading the weights for them costs more than the fusion saves
+_SHARE_THAT_STAYS = 1 / 4  # of a cache, that survives from one kernel to the next beside their other operands
+_SHARE_FOR_WEIGHTS = CACHE_SHARE / 2  # the other half is for the rows that pass over them
 
 
 def partition_stages(layouts: Layouts, target: AnyTarget, threads: int, decide: Decide) -> Partition:
@@ -131,7 +132,10 @@ class _Fuser:
             return False
         (core,) = contractions
         depth = estimate(points(core)) // max(estimate(core.size), 1)
-        cheap = depth <= _DEEPEST_HALO or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes // 4
+        cheap = (
+            depth <= _DEEPEST_HALO
+            or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes * _SHARE_THAT_STAYS
+        )
         return cheap and not _is_too_long(a, b) and self._has_weights(core) and self.partition.only_feeds(a, b)
 
     def _pixels(self, stage: Stage) -> int:
@@ -153,7 +157,9 @@ class _Fuser:
         if any(stage in a.attached for stage in sides[0]):
             # Alone, the window's tasks are cut by channel. Joined, they are cut by rows, and repeat their borders.
             return "its borders would be computed twice" * (max(map(_bytes, passed), default=0) < room * _SHARED_CACHE)
-        return "it stays in cache until the next kernel" * (max(map(_bytes, passed), default=0) < room // 4)
+        return "it stays in cache until the next kernel" * (
+            max(map(_bytes, passed), default=0) < room * _SHARE_THAT_STAYS
+        )
 
     def _panels(self, stage: Stage) -> tuple[Read, ...]:
         return self.layouts.roles[stage].panels
@@ -219,7 +225,9 @@ class _Fuser:
             if set(self.layouts[stage].order[: len(shared)]) != set(shared) and is_wide:
                 return "its reader would walk it across rows"
         loses_loops = any(len(group.aligned) > 1 and group.shared > len(axes) for group in (a, b))
-        crowded = total > rows * self.target.l2_bytes or (rows < 2 * self.threads and total > self.target.l2_bytes // 4)
+        crowded = total > rows * self.target.l2_bytes or (
+            rows < 2 * self.threads and total > self.target.l2_bytes * _SHARE_THAT_STAYS
+        )
         return "its reader needs too much of it at once" if loses_loops and crowded else ""
 
     def _against_contractions(self, alignment: Alignment, contractions: list[Stage]) -> str:
@@ -235,13 +243,12 @@ class _Fuser:
             used = [axis for axis in stage.all_axes if axis not in shared and any(axis in r.vars for r in panels)]
             size = prod(estimate(axis.extent) for axis in used) * stage.dtype.bytes
             if len(shared) > len(rows) or not self._has_weights(stage):
-                # Computed operands are batched, as in attention; there the stored product would be the greater cost.
-                weights += size // 8
-            elif prod(estimate(axis.extent, 1) for axis in rows) < _ROWS_FOR_A_THREAD * self.threads:
+                weights += size // _SHARED_CACHE  # beside a stored product, computed panels may come from further
+            elif prod(estimate(axis.extent, 1) for axis in rows) < balance(self.target) * self.threads:
                 return "it has too few rows to share among the threads"
             else:
                 weights += size
-        return "the weights would not stay in cache" if weights > self.target.l2_bytes * 3 // 8 else ""
+        return "the weights would not stay in cache" if weights > self.target.l2_bytes * _SHARE_FOR_WEIGHTS else ""
 
     def _join_siblings(self) -> None:
         """Element-wise groups of one shape that read the same tensor read it once together."""
@@ -304,6 +311,5 @@ def _is_apart(stage: Stage) -> bool:
 
 
 def _is_too_long(a: Group, b: Group) -> bool:
-    """LLVM's time grows faster than the length of a function."""
     stages = a.stages + b.stages
     return len(stages) > _MOST_STAGES or sum(instructions(stage.body) for stage in stages) > _MOST_INSTRUCTIONS

@@ -1,19 +1,19 @@
-"""Picks the tile of a contraction from a rough model of the device."""
+"""Picks the tile of a contraction by the cost model."""
 
 import itertools
 from dataclasses import dataclass
 
 from einfuse._backends.gpu.schedule.draft import Threads
 from einfuse._backends.script import parts
+from einfuse._cost.cycles import HALF_HIDDEN, arithmetic_cycles, transfer_cycles
 from einfuse._target.gpu import WARP, Gpu
 
 _THREADS = ((16, 16), (32, 8), (8, 32), (8, 16), (8, 8))
-_LANES = 128  # multiply-adds that a processor starts in a cycle
-_TENSOR_LANES = 1024
-_BYTES_A_CYCLE = 32
-_CYCLES_TO_WAIT_FOR_A_TILE = 400
+_GAIN_OF_TENSOR_CORES = 8  # over the multiply-adds of the threads
+_CYCLES_TO_WAIT_FOR_A_TILE = 400  # the latency of global memory
+_RESIDENT_BLOCKS = 4  # on one processor, which wait together
 _CYCLES_A_SHARED_LOAD = 1.5  # beside a multiply-add
-_LONGEST_RUN = 4
+_LONGEST_RUN = 4  # floats in one access
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,11 @@ def cycles(tile: BlockTile, gpu: Gpu, batch: int, rows: int, columns: int, depth
     blocks = parts(batch * parts(rows, tile.height) * parts(columns, tile.width), gpu.processors)
     threads, loads = tile.block[0] * tile.block[1], (tile.rows + tile.columns) * _CYCLES_A_SHARED_LOAD
     if tile.on_tensor_cores:
-        step = tile.height * tile.width / _TENSOR_LANES + threads * loads / 4 / _LANES
+        instructions = tile.height * tile.width / _GAIN_OF_TENSOR_CORES + threads * loads / _LONGEST_RUN
     else:
-        step = threads * (tile.rows * tile.columns + loads) / _LANES
-    step += (tile.height + tile.width) * 4 / _BYTES_A_CYCLE / 2
-    return depth * (blocks * step + _CYCLES_TO_WAIT_FOR_A_TILE / tile.depth * parts(blocks, 4) / 2)
+        instructions = threads * (tile.rows * tile.columns + loads)
+    fetching = transfer_cycles(gpu, (tile.height + tile.width) * 4, gpu.l1_bytes)
+    step = arithmetic_cycles(gpu, instructions / gpu.lanes) + fetching * HALF_HIDDEN
+    return depth * (
+        blocks * step + _CYCLES_TO_WAIT_FOR_A_TILE / tile.depth * parts(blocks, _RESIDENT_BLOCKS) * HALF_HIDDEN
+    )
