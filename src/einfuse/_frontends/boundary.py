@@ -134,10 +134,17 @@ def _encoded(value: Any, parts: _Parts, texts: Texts) -> dict[str, Array]:
     return arrays | {"data": np.concatenate([np.zeros(0, declared["type"]), *map(np.ravel, items)]), "table": table}
 
 
+@functools.cache
+def _dict_maker(count: int) -> Any:
+    """Takes the keys, and then the values. A display is several times faster than `dict(zip(keys, values))`."""
+    keys, values = (", ".join(f"{letter}{place}" for place in range(count)) for letter in "kv")
+    return eval(f"lambda {keys}: lambda {values}: {{{', '.join(f'k{place}: v{place}' for place in range(count))}}}")
+
+
 def _decoded(results: Mapping[str, Array], parts: _Parts, texts: Texts) -> Any:
     if "rows" in parts:
         port, description = parts["rows"]
-        return [dict(zip(description["keys"], row, strict=False)) for row in results[port].tolist()]
+        return list(map(_dict_maker(len(keys := description["keys"]))(*keys), *results[port].T.tolist()))
     if "coded" in parts:
         port, description = parts["coded"]
         array, dtype, known = results[port], description["type"], description["texts"]

@@ -15,16 +15,18 @@ from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import ProgramError
 from einfuse._expr import build
 from einfuse._expr.build import apply, cast, lookup, select
-from einfuse._expr.index import as_index
+from einfuse._expr.index import ONE, ZERO, Index, as_index
 from einfuse._expr.scalar import Expr
 from einfuse._ops.assembly import concat
-from einfuse._ops.builder import Builder
-from einfuse._ops.control import loop
-from einfuse._ops.scalars import add, is_nan, sub
+from einfuse._ops.builder import Builder, is_positive
+from einfuse._ops.control import branch, loop
+from einfuse._ops.scalars import add, is_nan, number, sub
+from einfuse._ops.views import reshape
 from einfuse._tensor.ir import Constant, Reducer, Shape, Tensor
 
 _EXITS = 32  # the bits of a lane
 _LEVELS_A_TRIP = 16
+_FEW_ROWS, _FEW_ROWS_OF_DEEP_TREES = 2, 6
 _DEEPEST = 10_000
 _COMBINERS: dict[Reducer, tuple[np.ufunc, float]] = {Reducer.SUM: (np.add, 0)}
 _COMBINERS |= {Reducer.MIN: (np.minimum, np.inf), Reducer.MAX: (np.maximum, -np.inf)}
@@ -136,53 +138,57 @@ def _padded(rows: Sequence[Sequence[int]]) -> Array:
     return np.array([[*row, *[0] * (width - len(row))] for row in rows])
 
 
-def _leaves(g: Builder, x: Tensor, forest: Forest, heights: Array) -> tuple[Tensor, Array]:
-    """[tree, row]: where each row ends, as a place in the returned array of nodes."""
-    table, columns, thresholds = _columns(g, x, forest)
-    children, levels = forest.children.tolist(), heights.tolist()
-    tests, masks, exits = map(_padded, zip(*(_top(root, children, levels) for root in forest.roots), strict=True))
-    shape = as_index(len(forest.roots)), x.shape[0]
-    top_columns, top_limits = (
-        Constant("columns", columns[tests].astype(np.int32)),
-        Constant("limits", thresholds[tests]),
-    )
-    ruled_out = Constant("exits", masks.astype(np.int32))
+class _Walk:
+    """The tables that lead a row to a leaf of each tree. A place stands for the node `nodes[place]`.
 
-    def test(i: Shape, k: Shape) -> Expr:
-        value = table[lookup(top_columns[i[0], k[0]], table.shape[0]), i[1]]
-        return select(apply("le", value, top_limits[i[0], k[0]]), 0, ruled_out[i[0], k[0]])
+    The exits have the first places, and then the children of each node have two.
+    """
 
-    def first_exit(i: Shape) -> Expr:
-        bit = cast(apply("and", apply("not", closed[i]), add(closed[i], 1)), DType.FLOAT32)
-        place = sub(apply("and", apply("shr", build.bitcast(bit, DType.INT32), 23), 255), 127)
-        return add(place, cast(build.index_value(i[0] * exits.shape[1]), DType.INT32))
+    def __init__(self, forest: Forest, heights: Array, columns: Array, thresholds: Array) -> None:
+        children, levels = forest.children.tolist(), heights.tolist()
+        tests, masks, exits = map(_padded, zip(*(_top(root, children, levels) for root in forest.roots), strict=True))
+        self._columns, self._limits = (
+            Constant("columns", columns[tests].astype(np.int32)),
+            Constant("limits", thresholds[tests]),
+        )
+        self._ruled_out, self._exits = Constant("exits", masks.astype(np.int32)), exits.shape[1]
+        self.levels, self._bits = int(heights[exits].max()), int(columns.max()).bit_length()
+        self.nodes = np.concatenate([exits.ravel(), forest.children.ravel()]) if self.levels else exits.ravel()
+        # One word holds a node's column and the place of its first child, which saves a gather.
+        words = exits.size + 2 * self.nodes << self._bits | columns[self.nodes]
+        self._words = Constant("nodes", words.astype(np.int32 if words.max() < 2**31 else np.int64))
+        self._thresholds = Constant("limits", thresholds[self.nodes])
 
-    closed = g.reduce("tests", shape, [tests.shape[1]], Reducer.ANY, test)
-    places, remaining = g.compute("exit", shape, first_exit), int(heights[exits].max())
-    if not remaining:
-        return places, exits.ravel()
-    # The exits come first, as copies, so that their places are numbers of nodes.
-    order = np.concatenate([exits.ravel(), np.arange(len(children))])
-    all_columns, all_limits = (
-        Constant("columns", columns[order].astype(np.int32)),
-        Constant("limits", thresholds[order]),
-    )
-    following = Constant("children", (forest.children[order].ravel() + exits.size).astype(np.int32))
+    def places(self, g: Builder, table: Tensor, first: Index, rows: Index) -> Tensor:
+        """[row, tree], for so many `rows` from `first` on."""
+        shape, dtype = (rows, self._columns.shape[0]), self._words.dtype
 
-    def walked(nodes: Tensor, count: int) -> Tensor:
-        def step(i: Shape) -> Expr:
-            node = nodes[i]
-            for _ in range(count):
-                at = lookup(node, all_columns.size)
-                stays = apply("le", table[lookup(all_columns[at], table.shape[0]), i[1]], all_limits[at])
-                node = following[lookup(add(add(node, node), cast(apply("not", stays), DType.INT32)), following.size)]
-            return node
+        def passes(column: Expr, row: Index, limit: Expr) -> Expr:
+            return apply("le", table[lookup(column, table.shape[0]), first + row], limit)
 
-        return g.compute("walk", shape, step)
+        def test(i: Shape, k: Shape) -> Expr:
+            at = i[1], k[0]
+            return select(passes(self._columns[at], i[0], self._limits[at]), 0, self._ruled_out[at])
 
-    trips = -(-remaining // _LEVELS_A_TRIP)
-    step = -(-remaining // trips)
-    return loop(g, as_index(trips), [places], lambda _, old: [walked(old[0], step)])[0], order
+        def first_exit(i: Shape) -> Expr:
+            bit = cast(apply("and", apply("not", closed[i]), add(closed[i], 1)), DType.FLOAT32)
+            place = sub(apply("and", apply("shr", build.bitcast(bit, DType.INT32), 23), 255), 127)
+            return add(cast(place, dtype), number(i[1] * self._exits, dtype))
+
+        def trip(_: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+            def walked(i: Shape) -> Expr:
+                place = states[0][i]
+                for _ in range(-(-self.levels // trips)):
+                    at = lookup(place, self._words.size)
+                    stays = passes(apply("and", self._words[at], (1 << self._bits) - 1), i[0], self._thresholds[at])
+                    place = add(apply("shr", self._words[at], self._bits), cast(apply("not", stays), dtype))
+                return place
+
+            return [g.compute("walk", shape, walked)]
+
+        closed = g.reduce("tests", shape, self._columns.shape[1:], Reducer.ANY, test)
+        places, trips = g.compute("exit", shape, first_exit), -(-self.levels // _LEVELS_A_TRIP)
+        return loop(g, as_index(trips), [places], trip)[0] if trips else places
 
 
 def ensemble(g: Builder, x: Tensor, forest: Forest, weights: Weights, reducer: Reducer) -> Tensor:
@@ -200,15 +206,28 @@ def ensemble(g: Builder, x: Tensor, forest: Forest, weights: Weights, reducer: R
     features, thresholds, flags = (np.pad(x, (0, 1)) for x in (forest.features, forest.thresholds, forest.takes_nan))
     children = np.concatenate([forest.children, [[len(heights)] * 2]])
     grouped = Forest(roots.ravel(), children, features, thresholds, flags, forest.sets)
-    places, order = _leaves(g, x, grouped, np.pad(heights, (0, 1)))
-    table, trees = Constant("weights", values[order]), roots.shape[1]
+    table, columns, thresholds = _columns(g, x, grouped)
+    walk, (rows,) = _Walk(grouped, np.pad(heights, (0, 1)), columns, thresholds), g.resolve(x.shape[:1])
+    leaves, trees = Constant("weights", values[walk.nodes]), roots.shape[1]
 
-    def weight(i: Shape, k: Shape) -> Expr:
-        group, column = (i[0], 0) if groups > 1 else (0, i[0])
-        return table[lookup(places[group * trees + k[0], i[1]], table.shape[0]), column]
+    def scores(length: Index, first: Index = ZERO) -> Tensor:
+        def weight(i: Shape, k: Shape) -> Expr:
+            group, column = (i[1], 0) if groups > 1 else (0, i[1])
+            return leaves[lookup(places[i[0], group * trees + k[0]], leaves.shape[0]), column]
 
-    totals = g.reduce("ensemble", [count, x.shape[0]], [trees], reducer, weight)
-    return g.compute("scores", totals.shape[::-1], lambda i: totals[i[::-1]])
+        places = walk.places(g, table, first, length)
+        return g.reduce("ensemble", [length, count], [trees], reducer, weight)
+
+    def one_by_one() -> list[Tensor]:
+        return loop(g, rows, [], lambda trip, _: [reshape(g, scores(ONE, lookup(trip[()], rows)), [count])])
+
+    few = _FEW_ROWS_OF_DEEP_TREES if walk.levels else _FEW_ROWS
+    # A vector holds rows, unless they are too few to fill it; then it holds the trees of one.
+    return (
+        scores(rows)
+        if rows.value is not None
+        else branch(g, is_positive(rows - few), lambda: [scores(rows)], one_by_one)[0]
+    )
 
 
 def _owners(forest: Forest, nodes: Array, targets: Array) -> Array | None:
