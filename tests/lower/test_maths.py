@@ -145,7 +145,7 @@ def reference(name, *args):
     with np.errstate(all="ignore"):
         if name in LIBRARY:
             return np.asarray(operator.compute(*map(widened, args)))
-        return np.asarray(operator.compute(*args), bool if operator.is_comparison else args[0].dtype)
+        return np.asarray(operator.compute(*args), operator.result.numpy if operator.result else args[0].dtype)
 
 
 def ulps(actual, exact):
@@ -178,6 +178,7 @@ def assert_operator(name, actual, args, allowed=None):
 def operators_on(dtype, arity):
     found = [name for name, op in OPERATORS.items() if op.arity == arity and dtype.kind in op.kinds]
     found = [name for name in found if name != "decay"]  # it is `exp` only within a range
+    found = [name for name in found if not name.endswith("bfloat16")]  # they may flush, and have their own tests
     return [name for name in found if dtype is DType.INT32 or not name.startswith(("dot_", "unpack_"))]
 
 

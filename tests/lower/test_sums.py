@@ -14,6 +14,8 @@ from einfuse import ops
 from einfuse._base.dtypes import DType
 from einfuse._expr.build import apply
 from einfuse._expr.index import Size
+from einfuse._schedule.nest import Kind
+from einfuse._schedule.steps import Annotate, Reorder, Split
 from einfuse._tensor.ir import Input, Output, Program, Reducer, reduce
 
 TENTH = float(np.float32(0.1))
@@ -81,3 +83,28 @@ def test_a_product_on_a_gpu():
     y = ops.input("x", [32, 3000]) @ ops.input("w", [3000, 32])
     (result,) = modelled(y)({"x": tenths(32, 3000), "w": np.ones((3000, 32), np.float32)}).values()
     np.testing.assert_allclose(result, 3000 * TENTH, rtol=1e-5)
+
+
+@pytest.mark.parametrize("vector", ["i1", "k0i"])
+def test_a_short_last_tile_of_rows_is_carried_once(vector):
+    """Its missing rows repeat the last one, whose terms must not count again."""
+    x = Input("x", [Size("n").index, 128, 8], DType.FLOAT32)
+    y = reduce("y", [x.shape[0], 8], [128], Reducer.SUM, lambda i, k: x[i[0], k[0], i[1]])
+
+    def schedule(kernel):
+        name, inner = kernel.stages[0].name, ("k0i", "i0i", "i1") if vector == "i1" else ("i1", "i0i", "k0i")
+        yield from (Split(name, "k0", 32), Split(name, "i0", 8), Reorder(name, ("k0o", "i0o", *inner)))
+        yield from (Annotate(name, "i0i", Kind.UNROLL), Annotate(name, vector, Kind.VECTOR))
+
+    run = compile_scheduled(Program((x,), (Output("y", y.shape, y),)), schedule, rewrite=False)
+    for rows in range(18):
+        terms = np.random.default_rng(rows).integers(9, size=(rows, 128, 8)).astype(np.float32)
+        np.testing.assert_array_equal(run({"x": terms})["y"], terms.sum(1))
+
+
+def test_a_deep_product_with_symbolic_rows():
+    w = np.random.default_rng(0).integers(-2, 3, (3072, 200)).astype(np.float32)
+    module = einfuse.compile(ops.input("x", ["n", 3072]) @ ops.constant(w), threads=2)
+    for rows in range(1, 18):
+        x = np.random.default_rng(rows).integers(-2, 3, (rows, 3072)).astype(np.float32)
+        np.testing.assert_array_equal(module(x), x @ w)

@@ -22,6 +22,7 @@ from einfuse._build.tuning import Tuning
 from einfuse._frontends.onnx import load
 from einfuse._target.cpu import NAMED
 from einfuse._target.host import host_target
+from einfuse._target.units import PMADDWD, vector_unit
 from einfuse._tensor.interpreter import interpret
 
 DOTS = ("dot_int16", "dot_uint8", "dot_int8")
@@ -79,7 +80,7 @@ def test_integer_operators_are_exact(types, target):
 @pytest.mark.parametrize("dot", DOTS)
 def test_every_form_of_dot_product_is_exact(types, dot):
     """Where the host lacks the instruction, its definition is compiled."""
-    target = replace(host_target(), dot=dot)
+    target = replace(host_target(), units=(vector_unit((), dot),))
     for model, feeds, wanted in cases(types):
         program = rewrite(load(model), Settings(target, 1))
         assert dot in repr(program)
@@ -186,7 +187,7 @@ def window(rng, weights, attributes, shape):
 
 def with_tiles(model, size):
     """The module with the Winograd tiles of this size, or None if they cannot be exact."""
-    target, offered = replace(host_target(), dot="dot_int16"), []
+    target, offered = replace(host_target(), units=(PMADDWD,)), []
 
     class Forced(Tuning):
         def decide(self, topic, stages, default, options):

@@ -47,9 +47,11 @@ def ways_to_run(*names):
 EVERY_TARGET = ways_to_run("x86-64-v2", "x86-64-v3", "icelake-server", "neoverse-n1")
 
 
-def compile_for(target, source, shapes=None, threads=2, **settings):
-    """A function from feeds to outputs. On the host, the feeds end at a guard page."""
+def compile_for(target, source, shapes=None, threads=2, runs=True, **settings):
+    """A function from feeds to outputs. On the host, the feeds end at a guard page. Unless it `runs`, the module."""
     module = compile_module(source, shapes, Settings(target, threads, **settings))
+    if not runs:
+        return module
     run = (
         _emulated(module)
         if lacking(target)

@@ -20,6 +20,7 @@ from einfuse._api.sources import Reading, Scheduled, Shapes, Source, Values, ope
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._base.limits import MOST_THREADS
+from einfuse._base.precision import Precision
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
@@ -51,6 +52,7 @@ def compile(
     records: str | os.PathLike[str] | None = None,
     *,
     state: Mapping[str, str] | None = None,
+    precision: str = "highest",
 ) -> Module:
     """Compile einstein_v2 text, a path to an ONNX model or to such text, or an `onnx.ModelProto`.
 
@@ -59,9 +61,10 @@ def compile(
     to the cores that the process may use.
     `records` is a file that `einfuse.tune` wrote; `Module.records` says how many kernels it served.
     `state` names, for some inputs, the output that appends to each; fed back, that grows in place.
+    `precision` is `"highest"`, or permits float32 products in three bfloat16 parts (`"high"`) or in one (`"medium"`).
     Every refusal is an `einfuse.Error`.
     """
-    settings = settings_for(target, threads, records=records)
+    settings = settings_for(target, threads, records=records, precision=precision)
     if not isinstance(source, Scheduled):
         module = compile_module(source, shapes, with_state(settings, state))
         if records is not None and module._executable and (module.records.stale or not module.records.hits):
@@ -74,13 +77,18 @@ def compile(
 
 
 def settings_for(
-    target: str, threads: int | None, progress: Progress | None = None, records: object = None
+    target: str,
+    threads: int | None,
+    progress: Progress | None = None,
+    records: object = None,
+    precision: str = "highest",
 ) -> Settings:
     if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
         raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     resolved = resolve_target(str(target))
     count = 1 if isinstance(resolved, Gpu) else int(threads or usable_cores())
-    return Settings(resolved, count, progress, Tuning() if records is None else Tuning.read(records, resolved, count))
+    tuning = Tuning() if records is None else Tuning.read(records, resolved, count)
+    return Settings(resolved, count, progress, tuning, precision=Precision.of(precision))
 
 
 def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
@@ -165,6 +173,7 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
     key = {
         "shapes": sorted(shapes.items()),
         "reading": source.reading,
+        "precision": settings.precision,
         "target": settings.target,
         "threads": settings.threads,
     }

@@ -178,7 +178,7 @@ class Schedule(Scheduled):
         return self._call("double_buffer", stage)
 
     def tensorize(self, stage: str, loop: str) -> Self:
-        """Do a loop of 16 terms, and the totals that a warp holds, on a GPU's tensor cores."""
+        """Do a loop of a sum, and the accumulators inside it, on the target's matrix unit."""
         return self._call("tensorize", stage, loop)
 
     def _call(self, *call: object) -> Self:

@@ -10,6 +10,7 @@ from einfuse._lower.storage import Storages
 from einfuse._runtime.plan import DeviceCode
 from einfuse._schedule.nest import Block, Nest
 from einfuse._schedule.steps import Step
+from einfuse._target.units import Unit
 from einfuse._tensor.kernel import Kernel
 
 
@@ -53,6 +54,10 @@ class Backend(ABC):
 
     @abstractmethod
     def assembly(self, source: str) -> str: ...
+
+    @abstractmethod
+    def unit_of(self, block: Block) -> Unit | None:
+        """The matrix unit that a stage of a runnable nest is computed on."""
 
     def loops_text(self, nest: Nest, launch: Launch) -> str:
         return repr(Nest(nest.params, launch.blocks))

@@ -120,7 +120,8 @@ def _code(nest: Nest, launch: Launch, target: AnyTarget) -> Code:
     backend, (symbol, source) = backend_for(target), source_of(launch, target)
     binary, device = backend.binary(launch.function, source)
     texts = zlib.compress(source.encode(), 1), launch.stages_text, backend.loops_text(nest, launch)
-    return Code(symbol, binary, *texts, device)
+    units = dict.fromkeys(unit.name for unit in map(backend.unit_of, launch.blocks) if unit)
+    return Code(symbol, binary, *texts, device, tuple(units))
 
 
 def _constant_stages(nest: Nest) -> tuple[Stage, ...]:

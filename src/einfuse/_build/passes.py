@@ -16,6 +16,7 @@ from einfuse._rewrite.integers import sum_as_integers
 from einfuse._rewrite.operands import privatize_windows, separate_operands
 from einfuse._rewrite.ordering import order_products
 from einfuse._rewrite.parity import split_by_parity
+from einfuse._rewrite.precision import use_bfloat16
 from einfuse._rewrite.stacks import stack_reductions
 from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
@@ -68,7 +69,8 @@ PASSES = (
     Pass("online softmax", INLINED, NORMAL, _use_online_softmax),
     _INLINE,
     Pass("separate operands", INLINED, INLINED, _separate_operands),
-    Pass("Winograd", INLINED, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _uses_winograd),
+    Pass("bfloat16", INLINED, NORMAL, lambda x, to: use_bfloat16(x, to.target, to.precision, to.tuning.decide)),
+    Pass("Winograd", NORMAL, NORMAL, lambda x, to: use_winograd(x, to.target, to.tuning.decide), _uses_winograd),
     Pass("dot products", NORMAL, NORMAL, lambda x, to: use_dot_products(x, to.target.dot or ""), _has_dot),
     _INLINE,
     Pass("stack reductions", INLINED, INLINED, lambda x, _: stack_reductions(x)),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from einfuse._base.precision import Precision
 from einfuse._build.tuning import Tuning
 from einfuse._target.gpu import AnyTarget
 
@@ -16,6 +17,7 @@ class Settings:
     progress: Progress | None = None
     tuning: Tuning = field(default_factory=Tuning)
     state: Mapping[str, str] = field(default_factory=dict)  # for some inputs, the output that appends to each
+    precision: Precision = Precision.HIGHEST
 
     def report(self, activity: str, done: int = 0, total: int = 1) -> None:
         if self.progress is not None:

@@ -61,7 +61,8 @@ def build(
     guards = tuple(guard for guard in program.guards if measured.isdisjoint(sizes_in([guard.nonneg, *guard.shown])))
     ports = tuple(Port(x.name, x.dtype, x.shape) for x in program.inputs), _ports(program.outputs)
     state = tuple(settings.state.items())
-    whole = HostProgram(settings.target, settings.threads, *ports, guards, plans, tuple(starts), main, state)
+    target = settings.target.using({unit for plan in plans for code in plan.codes for unit in code.units})
+    whole = HostProgram(target, settings.threads, *ports, guards, plans, tuple(starts), main, state)
     return with_driver(whole), weights
 
 

@@ -92,6 +92,13 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return result
 
 
+def conjuncts(condition: Expr) -> list[Index]:
+    """Indices that are not negative wherever the condition holds."""
+    if isinstance(condition, Op) and condition.name == "and":
+        return [claim for arg in condition.args for claim in conjuncts(arg)]
+    return [condition.index] if isinstance(condition, NonNeg) and not condition.index.lookups else []
+
+
 def cast(value: Expr, dtype: DType) -> Expr:
     """A C conversion; to bool, whether the value is not zero."""
     if value.dtype is dtype:
@@ -162,7 +169,7 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 
 
 def word(*parts: Expr) -> Expr:
-    """Two 16-bit or four 8-bit integers as an int32, the first in the lowest bits."""
+    """Two 16-bit or four 8-bit numbers as an int32, the first in the lowest bits."""
     return Op("word", parts, DType.INT32)
 
 
@@ -227,7 +234,7 @@ def apply(name: str, *operands: Operand) -> Expr:
     dtype = args[0].dtype
     if dtype.kind not in operator.kinds or len(args) != operator.arity:
         raise ProgramError(f"{name} is not defined on {len(args)} operand(s) of type {dtype}")
-    result = DType.BOOL if operator.is_comparison else dtype
+    result = operator.result or dtype
     if type(args[0]) is Const and len(constants := [arg for arg in args if isinstance(arg, Const)]) == len(args):
         with np.errstate(all="ignore"):
             return const(operator.compute(*(np.asarray(arg.value, dtype.numpy) for arg in constants)), result)

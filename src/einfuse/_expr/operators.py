@@ -6,8 +6,9 @@ may return either operand if one is NaN. `round` takes ties to even. `and`, `or`
 logical on bool. A cast from float to integer truncates, and gives an unspecified integer when out of range.
 `decay` is `exp` of a float32 that is not positive, but may give 0 for a result under 2e-38, as a term of a sum may be.
 
-The `dot` operators take int32 words of narrow integers, the first in the lowest bits, and add up their products. In
+The `dot` operators take int32 words of narrow numbers, the first in the lowest bits, and add up their products. In
 `dot_uint8` only the first operand's are unsigned. `unpack_int8` turns the two lowest bytes into a word of int16.
+`dot_bfloat16` gives a float32, and `round_bfloat16` is a cast for its operands: both may take a subnormal as zero.
 """
 
 import math
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from einfuse._base.dtypes import Array
+from einfuse._base.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Operator:
     kinds: str
     cost: int
     compute: Callable[..., Any]
-    is_comparison: bool = False
+    result: DType | None = None  # if it differs from the operands' type
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -52,10 +53,16 @@ def _dot(bits: int, is_signed: bool) -> Callable[[Array, Array], Any]:
     return lambda a, b: sum(map(np.multiply, _fields(a, bits, is_signed), _fields(b, bits)))
 
 
+def _dot_bfloat16(a: Array, b: Array) -> Any:
+    first, second = ([np.asarray(bits).view(np.float32) for bits in (x << 16, x & -65536)] for x in (a, b))
+    return first[0] * second[0] + first[1] * second[1]
+
+
 def joined(*parts: Array) -> Array:
-    """Two or four narrow integers as one word."""
-    bits = 32 // len(parts)
-    return np.asarray(sum((x.astype(np.int32) & (1 << bits) - 1) << bits * at for at, x in enumerate(parts)), np.int32)
+    """Two or four narrow numbers as one word."""
+    narrow = f"<i{4 // len(parts)}"
+    fields = np.broadcast_arrays(*(x.view(narrow) if x.itemsize * len(parts) == 4 else x.astype(narrow) for x in parts))
+    return np.ascontiguousarray(np.stack(fields, axis=-1)).view("<i4")[..., 0]
 
 
 _NUMBERS, _ALL, _BITS = "iuf", "biuf", "biu"
@@ -77,10 +84,10 @@ OPERATORS: dict[str, Operator] = {
     "min": Operator(2, _ALL, 1, np.minimum),
     "max_any": Operator(2, _ALL, 1, np.maximum),
     "fma": Operator(3, "f", 1, _fused_multiply_add),
-    "lt": Operator(2, _ALL, 1, np.less, is_comparison=True),
-    "le": Operator(2, _ALL, 1, np.less_equal, is_comparison=True),
-    "eq": Operator(2, _ALL, 1, np.equal, is_comparison=True),
-    "ne": Operator(2, _ALL, 1, np.not_equal, is_comparison=True),
+    "lt": Operator(2, _ALL, 1, np.less, DType.BOOL),
+    "le": Operator(2, _ALL, 1, np.less_equal, DType.BOOL),
+    "eq": Operator(2, _ALL, 1, np.equal, DType.BOOL),
+    "ne": Operator(2, _ALL, 1, np.not_equal, DType.BOOL),
     "and": Operator(2, _BITS, 1, np.bitwise_and),
     "or": Operator(2, _BITS, 1, np.bitwise_or),
     "xor": Operator(2, _BITS, 1, np.bitwise_xor),
@@ -90,6 +97,8 @@ OPERATORS: dict[str, Operator] = {
     "dot_int16": Operator(2, "i", 1, _dot(16, True)),
     "dot_int8": Operator(2, "i", 1, _dot(8, True)),
     "dot_uint8": Operator(2, "i", 1, _dot(8, False)),
+    "dot_bfloat16": Operator(2, "i", 1, _dot_bfloat16, DType.FLOAT32),
+    "round_bfloat16": Operator(1, "f", 1, np.asarray, DType.BFLOAT16),
     "unpack_int8": Operator(1, "i", 0, lambda word: joined(*_fields(word, 8)[:2])),
     "floor": Operator(1, "f", 1, np.floor),
     "ceil": Operator(1, "f", 1, np.ceil),

@@ -103,8 +103,8 @@ class _Machine:
                 case ir.Barrier():
                     self._require_all("a barrier")
                     self.period += 1
-                case ir.TileProduct():
-                    self._tile_product(statement)
+                case ir.WarpProduct():
+                    self._warp_product(statement)
                 case _:
                     raise CompilerError(f"a GPU has no {type(statement).__name__}")
 
@@ -202,7 +202,7 @@ class _Machine:
             raise CompilerError(f"what is stored in {place.buffer.name} depends on memory that was never written")
         memory.data[places], memory.undefined[places] = value.data[taking], value.undefined[taking]
 
-    def _tile_product(self, product: ir.TileProduct) -> None:
+    def _warp_product(self, product: ir.WarpProduct) -> None:
         self._require_all("a product of tiles")
         warp, lane = divmod(self.ids, WARP)
         group, member = divmod(lane, 4)

@@ -5,7 +5,7 @@ a contiguous vector or a gather, according to how its address depends on the lan
 their operands are evaluated: what must not happen is masked.
 
 On a GPU every thread runs the whole body, and values are scalars. A `For` over a `Lane` is expanded, and an access in
-it that names the lane is one aligned vector. No `If` encloses a `Barrier`, an `Exchange` or a `TileProduct`.
+it that names the lane is one aligned vector. No `If` encloses a `Barrier`, an `Exchange` or a `WarpProduct`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from einfuse._base.dtypes import DType
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import ZERO, Axis, Index, Size, as_index
 from einfuse._expr.scalar import Const, Expr, postorder
+from einfuse._target.units import Unit
 
 # A launch runs its tasks in this range.
 FIRST_TASK, END_TASK = Axis("first_task", as_index(1 << 62)), Axis("end_task", as_index(1 << 62))
@@ -83,18 +84,17 @@ class Load(Expr):
         return f"{self.buffer.name}[{self.indices[0]}{'' if self.args[0] is TRUE else ' if ' + args[0]}]"
 
 
-class Word(Expr):
-    """`Word(buffer, address)`: the four bytes that start at an element, as one int32."""
+class Word(Load):
+    """A `Load` of the four bytes that start at an element, as one int32. The words of a vector follow one another."""
 
-    __slots__ = ("buffer",)
-    buffer: Buffer
+    __slots__ = ()
 
     def _define(self, *fields: Any) -> None:
-        self.buffer, address = fields
-        self.dtype, self.sources, self.indices = DType.INT32, frozenset([self.buffer]), (address,)
+        super()._define(*fields)
+        self.dtype = DType.INT32
 
     def spell(self, args: Sequence[str]) -> str:
-        return f"word({self.buffer.name}[{self.indices[0]}:])"
+        return f"word({super().spell(args)})"
 
 
 class Shuffle(Expr):
@@ -137,16 +137,20 @@ class Rarely(Expr):
 
 
 class Dot(Expr):
-    """`Dot(a, b, total, name)`: `total` plus the `dot` operator of that name on two words, in one instruction."""
+    """`Dot(a, b, total, unit)`: `total` plus the product of words that one instruction of the unit takes.
 
-    __slots__ = ("name",)
-    name: str
+    For a unit of two rows, the four lanes of `a` are two rows of two words, those of `b` two columns of two words, and
+    those of `total` two rows of two columns.
+    """
+
+    __slots__ = ("unit",)
+    unit: Unit
 
     def _define(self, *fields: Any) -> None:
-        self.args, self.name, self.dtype = fields[:3], fields[3], fields[2].dtype
+        self.args, self.unit, self.dtype = fields[:3], fields[3], fields[2].dtype
 
     def spell(self, args: Sequence[str]) -> str:
-        return f"({args[2]} + {self.name}({args[0]}, {args[1]}))"
+        return f"({args[2]} + {self.unit}({args[0]}, {args[1]}))"
 
 
 class Exchange(Expr):
@@ -210,7 +214,7 @@ class Barrier:
 
 
 @dataclass(frozen=True)
-class TileProduct:
+class WarpProduct:
     """A warp adds a product of 16 x 16 by 16 x 8 halves to its totals. Each operand is two values, along `PAIR`.
 
     With `g, t = divmod(thread, 4)` and `k = 2 * t + PAIR`, a thread gives `a[g, k], a[g + 8, k], a[g, k + 8],
@@ -220,6 +224,37 @@ class TileProduct:
     totals: tuple[Load, ...]
     a: tuple[Expr, ...]
     b: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class TileClear:
+    """Zero a tile register. There are eight, each of 16 rows of 16 words."""
+
+    tile: int
+
+
+@dataclass(frozen=True)
+class TileMove:
+    """Load a whole tile register, or store it. Its first row starts at `place`, and rows are `stride` elements apart.
+
+    One that `streams` is not read again soon.
+    """
+
+    tile: int
+    place: Load
+    stride: Index
+    stores: bool = False
+    streams: bool = False
+
+
+@dataclass(frozen=True)
+class TileProduct:
+    """`total[i, j] += dot(a[i, k], b[k, j])` over all `k`, for three tile registers."""
+
+    total: int
+    a: int
+    b: int
+    unit: Unit
 
 
 @dataclass(frozen=True)
@@ -233,7 +268,8 @@ class Deferred:
     """What one pass of lowering leaves for the next. A `Function` holds none."""
 
 
-Statement = Write | Together | Fetch | For | If | Flushing | Barrier | TileProduct | Deferred
+TileStatement = TileClear | TileMove | TileProduct
+Statement = Write | Together | Fetch | For | If | Flushing | TileStatement | Barrier | WarpProduct | Deferred
 
 
 def guarded(condition: Expr, body: Callable[[], list[Statement]]) -> list[Statement]:
@@ -299,7 +335,9 @@ def parts_of(statement: Statement) -> Iterator[Expr | Index]:
             yield from (start, stop)
         case If(condition):
             yield condition
-        case TileProduct(totals, a, b):
+        case TileMove(_, place, stride):
+            yield from (place, stride)
+        case WarpProduct(totals, a, b):
             yield from (*totals, *a, *b)
 
 
@@ -318,9 +356,16 @@ def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
                 text = f"if {condition}:"
             case Flushing():
                 text = "with subnormals flushed:"
+            case TileClear(tile):
+                text = f"tile{tile} = 0"
+            case TileMove(tile, place, stride, stores):
+                sides = f"tile{tile}", f"rows({place}, {stride})"
+                text = " = ".join(sides[::-1] if stores else sides)
+            case TileProduct(total, a, b, unit):
+                text = f"tile{total} += {unit}(tile{a}, tile{b})"
             case Barrier():
                 text = "barrier"
-            case TileProduct(totals, a, b):
+            case WarpProduct(totals, a, b):
                 text = f"{list(totals)} += {list(a)} @ {list(b)}"
         yield "  " * depth + text
         if isinstance(statement, _NESTING):

@@ -11,16 +11,22 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Const, Expr, Op
 from einfuse._loops.ir import Dot
 from einfuse._lower import maths
+from einfuse._target.units import Unit, vector_unit
 
 
 class Arithmetic(Mapper):
-    def __init__(self, inlines_functions: bool) -> None:
+    def __init__(self, inlines_functions: bool, units: tuple[Unit, ...] = ()) -> None:
         super().__init__({})
+        self._units = units
         self._functions = maths.INLINE if inlines_functions else {}
 
     def op(self, node: Op, args: list[Expr]) -> Expr:
         if node.name in build.MARKERS:
             return args[1]
+        if node.name.startswith("dot_"):
+            return Dot(*args, build.const(0, node.dtype), vector_unit(self._units, node.name))
+        if node.name == "add" and isinstance(args[1], Dot):
+            return fused_add(*args)
         if node.name == "cast" and (node.dtype.is_half or args[0].dtype.is_half):
             return cast(_to_single(args[0]), node.dtype)
         if node.name in ("cast", "bitcast", "select", "word") or not args[0].dtype.is_float:
@@ -44,8 +50,10 @@ def fused_add(a: Expr, b: Expr) -> Expr:
     for product, other in ((b, a), (a, b)):
         if isinstance(product, Op) and product.name == "mul" and a.dtype.is_float and not a.dtype.is_half:
             return apply("fma", *product.args, other)
-        if isinstance(product, Op) and product.name.startswith("dot_"):
-            return Dot(*product.args, other, product.name)
+        if isinstance(product, Dot):
+            x, y, start = product.args
+            is_bare = isinstance(start, Const) and not start.value
+            return Dot(x, y, other if is_bare else fused_add(other, start), product.unit)
     return apply("add", a, b)
 
 

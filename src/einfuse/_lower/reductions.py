@@ -17,6 +17,7 @@ from einfuse._expr.index import ZERO, Axis, Index, ceil_div, minimum, product
 from einfuse._expr.scalar import Expr, Op, Read
 from einfuse._loops.ir import For, If, Statement, guarded
 from einfuse._lower.arithmetic import fused_add
+from einfuse._tensor.contraction import dots_of
 from einfuse._tensor.ir import Reducer, Stage, Tensor
 
 # The terms that one accumulator takes in a block, and in a sum that needs no blocks. 128 equal terms are off by about
@@ -68,7 +69,7 @@ class SumBlocks:
     def of(stage: Stage, loops: Sequence[tuple[Index, bool]], terms: int = 1) -> "SumBlocks | None":
         """`loops` has each one's factor in an accumulator's terms, and whether it is serial. The body adds `terms`."""
         term = build.unmarked(stage.body)
-        multiplies = isinstance(term, Op) and term.name == "mul" and len(stage.reads) > 1
+        multiplies = bool(dots_of(stage)) or (isinstance(term, Op) and term.name == "mul" and len(stage.reads) > 1)
         block, longest = _PRODUCT_LENGTHS if multiplies else _SUM_LENGTHS
         length = product(trips for trips, _ in loops) * terms
         if product(axis.extent for axis in stage.reduce_axes).hi > _MANY_BLOCKS * block:

@@ -21,7 +21,8 @@ _CONFLICTING_STRIDE = 1024  # rows this many bytes apart share too few sets of t
 class Storage:
     """The element at `axes` is `buffer[formula]`. Rows are padded to a multiple of `row_unit` elements.
 
-    If it `holds_accumulators`, an element is a whole vector of `lane`, and is never masked.
+    If it `holds_accumulators`, an element is a whole vector of `lane`, and is never masked. If it `holds_tiles`,
+    its rows and columns are padded so that a matrix unit may store whole ones.
     """
 
     buffer: Buffer
@@ -30,6 +31,7 @@ class Storage:
     row_unit: int = 1
     holds_accumulators: bool = False
     lane: Lane | None = None
+    holds_tiles: bool = False
 
     def address(self, indices: Sequence[Index]) -> Index:
         return _address(self.formula, self.axes, tuple(indices))
@@ -81,6 +83,9 @@ def scratch_tile(block: Block, spans: Spans, lanes: int, top: Index) -> tuple[St
     """Storage for the block's region, and the new top of the thread's scratch area."""
     stage, unit = block.stage, row_unit(block, spans, lanes)
     extents = [span.capacity for span in spans[: stage.rank]]
+    if side := _side_of_tiles(block):
+        for loop in block.loops[-2:]:
+            extents[loop.axis] = round_up(extents[loop.axis], side)
     if extents:
         extents[-1] = round_up(extents[-1], unit)
         conflicts = (extents[-1] * stage.dtype.bytes % _CONFLICTING_STRIDE) is ZERO
@@ -93,6 +98,16 @@ def scratch_tile(block: Block, spans: Spans, lanes: int, top: Index) -> tuple[St
         ((x.index - span.start) * stride for x, span, stride in zip(axes, spans, strides, strict=False)), ZERO
     )
     if size.value is not None and size.value * stage.dtype.bytes <= _LARGEST_ON_STACK:
-        return Storage(Buffer(stage.name, stage.dtype, size, Space.STACK, SPARE_BYTES), axes, formula, unit), top
-    buffer = Buffer(stage.name, stage.dtype, size, Space.SCRATCH, SPARE_BYTES, top)
-    return Storage(buffer, axes, formula, unit), top + round_up(size * stage.dtype.bytes, ALIGNMENT)
+        buffer = Buffer(stage.name, stage.dtype, size, Space.STACK, SPARE_BYTES)
+    else:
+        buffer = Buffer(stage.name, stage.dtype, size, Space.SCRATCH, SPARE_BYTES, top)
+        top += round_up(size * stage.dtype.bytes, ALIGNMENT)
+    return Storage(buffer, axes, formula, unit, holds_tiles=bool(side)), top
+
+
+def _side_of_tiles(block: Block) -> int:
+    """That of its matrix unit's, if what they spill past the end of the block's region can only land in padding."""
+    if block.unit is None or not block.uses_tiles or block.alignments or block.loops[-1].axis != block.stage.rank - 1:
+        return 0
+    axes, side = [loop.axis for loop in block.loops[-2:]], block.unit.rows
+    return side * all(loop.step % side is ZERO for loop in block.loops[:-2] if loop.axis in axes)

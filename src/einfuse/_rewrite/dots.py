@@ -7,13 +7,13 @@ A word then takes the place of a float: it is broadcast, packed and tiled in the
 values, so they need no correction and never saturate. Sums are exact.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.build import apply, cast
-from einfuse._expr.index import ONE, Axis, Index, ceil_div, minimum
+from einfuse._expr.index import ONE, ZERO, Axis, Index, ceil_div, round_up
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Read
 from einfuse._rewrite.affine import is_zero
@@ -67,13 +67,13 @@ class _Words:
         if dot == "dot_int16":
             rows = prod(estimate(axis.extent, 1) for axis in stage.axes if axis not in w.at(signed.value).vars)
             if rows < _ROWS_TO_STORE_WIDE and has_bytes and w.is_fixed and is_zero(signed.zero):
-                pairs = cast(self._weights(w.at(signed.value), group, 2), DType.INT16)
+                pairs = cast(word_of(w.at(signed.value), self.axis, group, 2), DType.INT16)
                 weights = apply("unpack_int8", cast(self.tensor("pairs", pairs, more=[group]), _INT32))
             else:
-                weights = self.tensor("words", self._weights(w.at(w.affine.centered), group, 2), more=[group])
+                weights = self.tensor("words", word_of(w.at(w.affine.centered), self.axis, group, 2), more=[group])
             return self._sum(apply(dot, self._stream(x, x.affine.centered, group, 2), weights), over)
         stream = x.affine.stored_as(DType.UINT8 if dot == "dot_uint8" else DType.INT8)
-        weights = self.tensor("words", self._weights(w.at(signed.value), group, 4), more=[group])
+        weights = self.tensor("words", word_of(w.at(signed.value), self.axis, group, 4), more=[group])
         total = self._sum(apply(dot, self._stream(x, stream.value, group, 4), weights), over)
         x_zero, w_zero = cast(x.at(stream.zero), _INT32), cast(w.at(signed.zero), _INT32)
         if not is_zero(w_zero):
@@ -88,33 +88,33 @@ class _Words:
         stage = self.stage
         return self.rewriter.define(Stage(stage.name, stage.axes, term, over, Reducer.SUM, stage.origins))
 
-    def _members(self, group: Axis, count: int, element: Callable[[Index], Expr]) -> list[Expr]:
-        return [element(group.index * count + place) for place in range(count)]
-
-    def _weights(self, value: Expr, group: Axis, count: int) -> Expr:
-        """Past the end of the axis they are 0, and so are the missing bytes of a word."""
-
-        def element(at: Index) -> Expr:
-            return build.when(build.less(at, self.axis.extent), Mapper({self.axis: at}).expr(value), 0)
-
-        missing = 32 // value.dtype.bits - count
-        return build.word(*self._members(group, count, element), *[build.const(0, value.dtype)] * missing)
-
     def _stream(self, x: Operand, value: Expr, group: Axis, count: int) -> Expr:
-        """The narrow elements are stored, padded to whole words if the axis is all of a subscript."""
-        axes, last = list(x.axes), self.axis.extent - 1
-        if self.axis.extent.hi % count and x.position.count(self.axis.index) == 1:
-            old = axes[place := x.position.index(self.axis.index)]
-            axes[place], last = Axis("padded", group.extent * count), group.extent * count - 1
-            value = build.when(
-                build.less(axes[place].index, old.extent), Mapper({old: axes[place].index}).expr(value), 0
-            )
-            if sum(self.axis in index.vars for index in x.position) > 1:
-                last = self.axis.extent - 1
+        axes, value, is_padded = padded_to_words(value, x.axes, x.position, self.axis, count)
         # The compiler's own tensors are laid out for words. A feed serves only if it happens to be.
         if not isinstance(value, Read) or (
             isinstance(value.source, Input) and x.at(value).indices[-1].stride(self.axis) is not ONE
         ):
             value = self.rewriter.define(Stage(f"{self.stage.name}_narrow", axes, value, origins=self.stage.origins))
-        narrow = Form(tuple(axes), value).at(x.position)
-        return build.word(*self._members(group, count, lambda at: Mapper({self.axis: minimum(at, last)}).expr(narrow)))
+        return word_of(Form(axes, value).at(x.position), self.axis, group, count, is_padded)
+
+
+def word_of(element: Expr, axis: Axis, group: Axis, count: int, is_padded: bool = False) -> Expr:
+    """The `count` elements of a group along the axis. Past its end they are 0, and so are a word's missing bytes."""
+    places = [group.index * count + place for place in range(count)]
+    members = [
+        build.when(build.TRUE if is_padded else build.less(at, axis.extent), Mapper({axis: at}).expr(element), 0)
+        for at in places
+    ]
+    return build.word(*members, *[build.const(0, element.dtype)] * (32 // element.dtype.bits - count))
+
+
+def padded_to_words(
+    value: Expr, axes: tuple[Axis, ...], position: Sequence[Index], depth: Axis, count: int
+) -> tuple[tuple[Axis, ...], Expr, bool]:
+    """A value over `axes`, with zeros up to a whole word if `depth` is all of one subscript; and whether it is."""
+    places = [place for place, index in enumerate(position) if depth in index.vars]
+    if depth.extent % count is ZERO or len(places) != 1 or position[places[0]] is not depth.index:
+        return axes, value, False
+    old, padded = axes[places[0]], Axis("padded", round_up(depth.extent, count))
+    inside = build.when(build.less(padded.index, depth.extent), Mapper({old: padded.index}).expr(value), 0)
+    return tuple(padded if axis is old else axis for axis in axes), inside, True

@@ -67,7 +67,7 @@ def integer_product(stage: Stage) -> IntegerProduct | None:
 def _operand(factor: Expr, stage: Stage) -> Operand | None:
     if any(index.lookups for read in reads_in(factor) for index in read.indices):
         return None
-    value, position = _over_own_axes(factor, stage)
+    value, position = over_own_axes(factor, stage)
     narrow = unwidened(value)
     affine = Affine(narrow, build.const(0, DType.INT16)) if narrow.dtype is DType.INT16 else None
     if (affine := affine_of(value) or affine) is None:
@@ -77,7 +77,7 @@ def _operand(factor: Expr, stage: Stage) -> Operand | None:
     return operand if all(x.vars.isdisjoint(stage.reduce_axes) for x in parameters) else None
 
 
-def _over_own_axes(factor: Expr, stage: Stage) -> tuple[Expr, dict[Axis, Index]]:
+def over_own_axes(factor: Expr, stage: Stage) -> tuple[Expr, dict[Axis, Index]]:
     """Over those of the tensor that it reads, where it can be, so that all the readers of one tensor share a copy."""
     moving = [read for read in reads_in(factor) if not read.vars.isdisjoint(stage.reduce_axes)]
     if len(moving) == 1 and not has_conditions(factor):

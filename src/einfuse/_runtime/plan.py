@@ -58,6 +58,7 @@ class Code:
     stages: str
     schedule: str
     device: DeviceCode | None = None
+    units: tuple[str, ...] = ()  # the matrix units that it runs on
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from functools import cached_property
 
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, Index
+from einfuse._target.units import Accumulators, Unit
 from einfuse._tensor.contraction import epilogue_of
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.kernel import Kernel, Param, Store
@@ -102,8 +103,8 @@ class Block:
     With no `site` it is a root, and a launch of its own. At a site it computes just what is read there, into scratch,
     unless it `follows` the host: then its axis `i` takes the span of the host's axis `follows[i]`, where that is not
     None, and it writes to memory as a root does. `unrolling` has a loop, and the most steps of an inner nest within it
-    that are unrolled unasked. On a GPU, `scope` says who shares its scratch, which may be `doubled`, and tensor cores
-    run the loop `tensorized`.
+    that are unrolled unasked. On a GPU, `scope` says who shares its scratch, which may be `doubled`. The loop
+    `tensorized` runs on a matrix `unit`, which is chosen when the nest is made runnable.
     """
 
     stage: Stage
@@ -118,6 +119,7 @@ class Block:
     scope: str = "local"
     doubled: bool = False
     tensorized: str | None = None
+    unit: Unit | None = None
 
     @staticmethod
     def of(stage: Stage, store: Store | None = None) -> Block:
@@ -131,6 +133,10 @@ class Block:
     @property
     def is_in_scratch(self) -> bool:
         return self.site is not None and self.follows is None
+
+    @property
+    def uses_tiles(self) -> bool:
+        return self.unit is not None and self.unit.accumulators is Accumulators.TILES
 
     def position(self, loop: str) -> int:
         for place, candidate in enumerate(self.loops):
@@ -242,7 +248,7 @@ class Nest:
     def _lines(self, block: Block, depth: int, trips: Mapping[tuple[str, str], Index]) -> Iterator[str]:
         for loop in block.visible:
             count = trips.get((block.name, loop.name), loop.trips)
-            kind = "tensorize" if loop.name == block.tensorized else loop.kind
+            kind = f"tensorize({block.unit or ''})".removesuffix("()") if loop.name == block.tensorized else loop.kind
             yield f"{'  ' * depth}{kind} {block.name}.{loop.name} in {count}"
             depth += 1
             fusion = block.fusion_of(loop.name)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from einfuse._expr.build import marked
+from einfuse._expr.build import conjuncts, marked
 from einfuse._expr.index import (
     ONE,
     ZERO,
@@ -29,7 +29,7 @@ from einfuse._expr.index import (
     minimum,
     product,
 )
-from einfuse._expr.scalar import Expr, Lookup, NonNeg, Op
+from einfuse._expr.scalar import Lookup
 from einfuse._schedule.nest import Block, Nest, Site
 
 
@@ -109,19 +109,12 @@ def with_terms(block: Block, spans: Sequence[Span]) -> Spans:
     """The spans of a block's output axes, and of the terms that those need: all but what is `skippable` for each."""
     stage = block.stage
     result = [*spans[: stage.rank], *whole(block)[stage.rank :]]
-    for claim in _conjuncts(marked(stage.body, "skippable")):
+    for claim in conjuncts(marked(stage.body, "skippable")):
         places = [place for place in range(stage.rank, len(result)) if stage.all_axes[place] in claim.vars]
         if len(places) == 1:
             outputs = dict(zip(stage.axes, spans, strict=False))
             result[places[0]] = _where_possible(claim, stage.all_axes[places[0]], result[places[0]], outputs)
     return tuple(result)
-
-
-def _conjuncts(condition: Expr) -> list[Index]:
-    """Indices that are not negative wherever the condition holds."""
-    if isinstance(condition, Op) and condition.name == "and":
-        return [claim for arg in condition.args for claim in _conjuncts(arg)]
-    return [condition.index] if isinstance(condition, NonNeg) and not condition.index.lookups else []
 
 
 def _where_possible(claim: Index, axis: Axis, span: Span, outputs: Mapping[Axis, Span]) -> Span:

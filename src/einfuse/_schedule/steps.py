@@ -19,6 +19,7 @@ from einfuse._schedule.gpu.limits import verify_for_gpu
 from einfuse._schedule.legality import verify
 from einfuse._schedule.nest import Alignment, Block, Fusion, Hint, Kind, Loop, Nest, Site
 from einfuse._schedule.realize import realize, with_flat_reads
+from einfuse._schedule.tensorize import on_its_unit
 from einfuse._target.gpu import AnyTarget, Gpu
 from einfuse._tensor.ir import Reducer, Stage, compute, indices_of, make_axes
 from einfuse._tensor.kernel import Kernel, handle
@@ -409,7 +410,7 @@ class DoubleBuffer:
 
 @dataclass(frozen=True)
 class Tensorize:
-    """Do a reduction loop, and the totals that the threads of a warp hold, as products of tiles on tensor cores."""
+    """Do a loop of a sum, and the accumulators inside it, on the target's matrix unit for its operands."""
 
     stage: str
     loop: str
@@ -457,11 +458,13 @@ def runnable(nest: Nest, target: AnyTarget) -> Nest:
         verify_for_gpu(nest, target)
         return nest
     for block in nest.blocks:
-        if block.doubled or block.tensorized:
-            raise ScheduleError(f"{block.name} uses a double buffer or tensor cores, which a CPU does not have")
+        if block.doubled:
+            raise ScheduleError(f"{block.name} uses a double buffer, which a CPU does not have")
         for loop in block.visible:
             if loop.kind.is_bound:
                 raise ScheduleError(f"{block.name}.{loop.name} is bound to {loop.kind}, which a CPU does not have")
     nest = realize(nest)
+    for block in (block for block in nest.blocks if block.tensorized):
+        nest = nest.replacing(block.name, on_its_unit(nest, block, target))
     verify(nest)
     return nest

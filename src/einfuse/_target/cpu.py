@@ -1,13 +1,28 @@
 """What the scheduler and the code generator know about a processor, and the registry of named ones."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+
+from einfuse._target.units import (
+    AMX_BF16,
+    AMX_INT8,
+    AVX512_BF16,
+    AVX512_VNNI,
+    AVX_VNNI,
+    BFDOT,
+    BFMMLA,
+    PMADDWD,
+    SDOT,
+    SMMLA,
+    Unit,
+)
 
 KIB = 1024
 PAGE = 4 * KIB  # hardware prefetchers stop at the end of one
 # x86's MXCSR: round to nearest with no traps; the second also takes subnormals as zero. Every sticky flag is set
 # already, since raising one is slow.
 IEEE_MODE, FLUSHING_MODE = 0x1FBF, 0x9FFF
-DOTS = {"avx512vnni": "dot_uint8", "avxvnni": "dot_uint8", "dotprod": "dot_int8"}
+TILE_REQUEST = 158, 0x1023, 18  # Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,7 @@ class Target:
     l2_bytes: int
     has_fma: bool = True
     has_cheap_masks: bool = False
-    dot: str | None = "dot_int16"  # the operator for products of narrow integers that it has an instruction for
+    units: tuple[Unit, ...] = (PMADDWD,)
     fma_rate: int = 2
     fma_latency: int = 4
     load_rate: int = 2
@@ -33,11 +48,19 @@ class Target:
     memory_rate: int = 4  # bytes, from the shared cache or beyond
 
     @property
-    def dot_feature(self) -> str | None:
-        return next((feature for feature in self.features if feature in DOTS), None)
+    def dot(self) -> str | None:
+        """The operator that it uses for products of narrow integers."""
+        return next((unit.dot for unit in reversed(self.units) if unit.total.is_integer), None)
 
-    def with_dot(self, feature: str) -> "Target":
-        return replace(self, features=(*self.features, feature), dot=DOTS[feature])
+    def with_units(self, *units: Unit) -> "Target":
+        features = dict.fromkeys([*self.features, *(feature for unit in units for feature in unit.features)])
+        return replace(self, features=tuple(features), units=(*self.units, *units))
+
+    def using(self, names: Collection[str]) -> "Target":
+        """For code that uses only these of its units, and so asks less of a host."""
+        used = [unit for unit in self.units if unit.name in names or unit == PMADDWD]
+        spare = {x for unit in self.units for x in unit.features} - {x for unit in used for x in unit.features}
+        return replace(self, features=tuple(x for x in self.features if x not in spare), units=tuple(used))
 
     @property
     def is_x86(self) -> bool:
@@ -52,20 +75,29 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 SSE4 = Target(_X86, "x86-64-v2", "generic", _V2, 4, 16, 32 * KIB, 256 * KIB, has_fma=False)
 AVX2 = Target(_X86, "x86-64-v3", "generic", _V3, 8, 16, 32 * KIB, 256 * KIB)
 AVX512 = Target(_X86, "x86-64-v4", "generic", _V4, 16, 32, 32 * KIB, 1024 * KIB, has_cheap_masks=True)
-NEON = Target(_ARM, "generic", "generic", ("neon",), 4, 32, 64 * KIB, 1024 * KIB, dot=None, fma_rate=4, load_rate=3)
+NEON = Target(_ARM, "generic", "generic", ("neon",), 4, 32, 64 * KIB, 1024 * KIB, units=(), fma_rate=4, load_rate=3)
 
-_VNNI = AVX512.with_dot("avx512vnni")
+_VNNI = AVX512.with_units(AVX512_VNNI)
+# The units that a processor of each family may have. Its feature flags say which it does.
+OPTIONAL_UNITS = {
+    AVX512: (AVX512_VNNI, AVX512_BF16, AMX_INT8, AMX_BF16),
+    AVX2: (AVX_VNNI,),
+    SSE4: (),
+    NEON: (SDOT, SMMLA, BFDOT, BFMMLA),
+}
 _CORES = (
     (SSE4, 256, "nehalem sandybridge"),
     (AVX2, 256, "haswell broadwell skylake"),
-    (AVX2.with_dot("avxvnni"), 1280, "alderlake raptorlake"),
+    (AVX2.with_units(AVX_VNNI), 1280, "alderlake raptorlake"),
     (AVX2, 512, "znver1 znver2 znver3"),
     (AVX512, 1024, "skylake-avx512"),
-    (_VNNI, 1024, "cascadelake znver4 znver5"),
+    (_VNNI, 1024, "cascadelake"),
+    (_VNNI.with_units(AVX512_BF16), 1024, "cooperlake znver4 znver5"),
     (_VNNI, 1280, "icelake-server tigerlake"),
-    (_VNNI, 2048, "sapphirerapids emeraldrapids graniterapids"),
+    (AVX512.with_units(*OPTIONAL_UNITS[AVX512]), 2048, "sapphirerapids emeraldrapids graniterapids"),
     (NEON, 1024, "cortex-a72"),
-    (NEON.with_dot("dotprod"), 1024, "cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 apple-m1"),
+    (NEON.with_units(SDOT), 1024, "cortex-a76 neoverse-n1 apple-m1"),
+    (NEON.with_units(*OPTIONAL_UNITS[NEON]), 1024, "neoverse-n2 neoverse-v1 neoverse-v2"),
 )
 
 NAMED: dict[str, Target] = {family.cpu: family for family in (SSE4, AVX2, AVX512)} | {

@@ -1,9 +1,11 @@
 """What the scheduler and the code generator know about a GPU, and the registry of named ones."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from einfuse._target.cpu import KIB, Target
+from einfuse._target.units import MMA_BF16, MMA_F16, Unit
 
 WARP = 32
 
@@ -22,7 +24,7 @@ class Gpu:
     processors: int
     most_threads: int = 1024
     shared_bytes: int = 48 * KIB  # what CUDA lets a kernel declare
-    has_tensor_cores: bool = False  # that multiply 16 x 16 by 16 x 8 halves
+    units: tuple[Unit, ...] = ()
     # For the cost model, a multiprocessor is a core whose vectors are warps. Rates are per cycle.
     lanes: int = WARP
     dot: str | None = None
@@ -31,6 +33,9 @@ class Gpu:
     l2_bytes: int = 256 * KIB  # its share of the second level
     l2_rate: int = 32
     memory_rate: int = 12
+
+    def using(self, names: Collection[str]) -> "Gpu":
+        return self
 
     @property
     def has_shuffles(self) -> bool:
@@ -52,5 +57,8 @@ ABSENT_OPENCL = Gpu(Dialect.OPENCL, "none", 32, 256, 32 * KIB)
 
 def cuda(capability: int, processors: int | None = None) -> Gpu:
     return Gpu(
-        Dialect.CUDA, f"sm_{capability}", processors or _PROCESSORS[capability], has_tensor_cores=capability >= 80
+        Dialect.CUDA,
+        f"sm_{capability}",
+        processors or _PROCESSORS[capability],
+        units=(MMA_F16, MMA_BF16) * (capability >= 80),
     )

@@ -1,7 +1,9 @@
 """The machine that this process runs on."""
 
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,9 +22,7 @@ def host_target() -> Target:
     family = next((family for family in (cpu.AVX512, cpu.AVX2, cpu.SSE4, cpu.NEON) if not lacking(family)), None)
     if family is None:
         raise UnsupportedError(f"this processor ({triple}, {core}) is neither x86-64 with SSE4.2 nor AArch64")
-    feature = {cpu.AVX512: "avx512vnni", cpu.AVX2: "avxvnni", cpu.NEON: "dotprod"}.get(family)
-    if feature and not lacking(family.with_dot(feature)):
-        family = family.with_dot(feature)
+    family = family.with_units(*(unit for unit in cpu.OPTIONAL_UNITS[family] if not lacking(family.with_units(unit))))
     known = cpu.NAMED.get(core, family)
     l1, l2 = _data_cache_bytes(1) or known.l1_bytes, _data_cache_bytes(2) or known.l2_bytes
     return replace(family, triple=triple, tune=core, l1_bytes=l1, l2_bytes=l2)
@@ -35,7 +35,14 @@ def lacking(target: AnyTarget) -> list[str]:
     if target.is_x86 != llvm.get_process_triple().startswith("x86_64"):
         return [target.triple.partition("-")[0]]
     present = {"neon": True} | llvm.get_host_cpu_features()  # every AArch64 core has NEON
-    return [feature for feature in target.features if not present.get(feature)]
+    missing = [feature for feature in target.features if not present.get(feature)]
+    return missing or ["permission to use AMX"] * ("amx-tile" in target.features and not _may_use_tiles())
+
+
+@functools.cache
+def _may_use_tiles() -> bool:
+    """Linux gives a process AMX's registers only if it asks, and may refuse."""
+    return sys.platform != "linux" or not ctypes.CDLL(None).syscall(*map(ctypes.c_long, cpu.TILE_REQUEST))
 
 
 def _data_cache_bytes(level: int) -> int | None:

@@ -132,6 +132,15 @@ def epilogue_of(reduction: Tensor, readers: Sequence[Tensor], in_order: bool = T
     return reader if is_direct and reader.rank and not has_conditions(reader.body) else None
 
 
+def dots_of(stage: Stage) -> list[Op]:
+    """The dot products of words that a sum's term adds up, if that is all it does."""
+    term, dots = unmarked(stage.body), list[Expr]()
+    while isinstance(term, Op) and term.name == "add":
+        term, dots = term.args[0], [term.args[1], *dots]
+    found = [x for x in (term, *dots) if isinstance(x, Op) and x.name.startswith("dot_")]
+    return found if len(found) > len(dots) and stage.reducer is Reducer.SUM else []
+
+
 def reduced_reads(stage: Stage) -> list[Read]:
     """The reads that change along the reduction."""
     return [read for read in stage.reads if not read.vars.isdisjoint(stage.reduce_axes)]

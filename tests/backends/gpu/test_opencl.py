@@ -65,7 +65,11 @@ def test_every_operator_agrees_with_its_definition(dtype):
     feeds = dict(zip("ab", (x.ravel() for x in np.meshgrid(*[np.array(edges, kind.numpy)] * 2)), strict=True))
     inputs, outputs = tuple(Input(name, feed.shape, kind) for name, feed in feeds.items()), []
     for name, operator in OPERATORS.items():
-        if kind.kind in operator.kinds and operator.arity < 3 and not name.startswith(("max_any", "dot_", "unpack_")):
+        if (
+            kind.kind in operator.kinds
+            and operator.arity < 3
+            and not name.startswith(("max_any", "dot_", "round_", "unpack_"))
+        ):
             operands = inputs[: operator.arity]
             stage = compute(name, inputs[0].shape, lambda at: build.apply(name, *(x[at] for x in operands)))  # noqa: B023
             outputs.append(Output(name, stage.shape, stage))

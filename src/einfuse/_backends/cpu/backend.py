@@ -4,11 +4,13 @@ from einfuse._backends.cpu.emit.llvm_ir import emit
 from einfuse._backends.cpu.schedule.choose import default_schedules
 from einfuse._backends.interface import Backend, Variant
 from einfuse._base import machine_code
+from einfuse._expr.scalar import Op, postorder
 from einfuse._loops.ir import Function
 from einfuse._lower.cpu.nest import lower_for_cpu
 from einfuse._lower.storage import Storages
 from einfuse._schedule.nest import Block, Nest
 from einfuse._target.cpu import Target
+from einfuse._target.units import Unit, vector_unit
 from einfuse._tensor.kernel import Kernel
 
 
@@ -33,3 +35,7 @@ class Cpu(Backend):
 
     def assembly(self, source: str) -> str:
         return machine_code.assembly(source, self.target.triple, self.target.cpu)
+
+    def unit_of(self, block: Block) -> Unit | None:
+        dots = [x.name for x in postorder([block.stage.body]) if isinstance(x, Op) and x.name.startswith("dot_")]
+        return block.unit or (vector_unit(self.target.units, dots[0]) if dots else None)

@@ -13,8 +13,10 @@ from einfuse._lower.launches import Launch
 from einfuse._lower.storage import Storages
 from einfuse._runtime.plan import DeviceCode
 from einfuse._schedule.gpu.placement import place
+from einfuse._schedule.gpu.tensor_cores import half_factors
 from einfuse._schedule.nest import Block, Nest
 from einfuse._target.gpu import Gpu
+from einfuse._target.units import Unit
 from einfuse._tensor.kernel import Kernel
 
 
@@ -33,6 +35,10 @@ class _Gpu(Backend):
 
     def source(self, function: Function, symbol: str) -> str:
         return emit(function, symbol, self.target.dialect)
+
+    def unit_of(self, block: Block) -> Unit | None:
+        dtypes = tuple(read.dtype for read in half_factors(block.stage))
+        return next((unit for unit in self.target.units if block.tensorized and unit.operands == dtypes), None)
 
     def loops_text(self, nest: Nest, launch: Launch) -> str:
         return Nest(nest.params, launch.blocks).text(place(nest, nest.root_of(launch.blocks[0])).trips)

@@ -53,7 +53,7 @@ class Allocation:
         same_rows = (
             self.regions[pad.name][pad.rank - 1] == self.regions[block.name][pad.rank - 1] and not shifts[-1].value
         )
-        return replace(outer, formula=moved, row_unit=outer.row_unit if same_rows else 1)
+        return replace(outer, formula=moved, row_unit=outer.row_unit if same_rows else 1, holds_tiles=False)
 
     def _over_operand(self, block: Block, unit: int) -> Storage | None:
         """The tile of an operand that the stage reads element for element, and is the last to read."""

@@ -6,7 +6,7 @@ or vectorized. If reduction loops lie outside that run too, partial results are 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -38,7 +38,9 @@ from einfuse._lower.arithmetic import Arithmetic
 from einfuse._lower.cpu import partition
 from einfuse._lower.cpu.allocation import Allocation
 from einfuse._lower.cpu.ordering import by_last_load, interleaved, with_shorter_chains
+from einfuse._lower.cpu.row_pairs import in_row_pairs
 from einfuse._lower.cpu.subnormals import flushes
+from einfuse._lower.cpu.tile_registers import TileRegisters
 from einfuse._lower.cpu.tiles import Window, tile_loop
 from einfuse._lower.cpu.unroll import Assign, Reordered, Row, Vector, unroll
 from einfuse._lower.cpu.vectors import across_lanes
@@ -58,6 +60,7 @@ from einfuse._lower.reductions import (
 from einfuse._lower.storage import Storage, Storages, element_of, power_of_two_above, scratch_tile
 from einfuse._schedule.nest import Block, Kind, Loop, Nest, Site
 from einfuse._schedule.regions import Span, Spans, regions_inside, whole, with_terms
+from einfuse._schedule.tensorize import TILES_A_SIDE
 from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Reducer, Tensor
 from einfuse._tensor.patterns import is_long_chain
@@ -106,7 +109,7 @@ class _Lowering:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target, self.lanes = nest, target, target.lanes
-        self.scratch_bytes, self._arithmetic = ZERO, Arithmetic(inlines_functions=True)
+        self.scratch_bytes, self._arithmetic = ZERO, Arithmetic(inlines_functions=True, units=target.units)
         self._cuts_left = 0
         self._deepest_site = dict.fromkeys(nest.by_name, -1)
         for site in (block.site for block in nest.blocks if block.site is not None):
@@ -156,8 +159,12 @@ class _Lowering:
             inner += 1
         first = next(place for place, loop in enumerate(loops) if block.reduces(loop))
         deepest = self._deepest_site[block.name]
+        if block.uses_tiles:  # their registers hold one tile, and another stage might use them too
+            inner = max(deepest, *(place for place, loop in enumerate(loops[:-2]) if not block.reduces(loop)), -1) + 1
 
         def tile(at: _Frame) -> list[Statement]:
+            if block.uses_tiles:
+                return self._in_tile_registers(at, loops[inner:], carries=first < inner)
             statements = self._in_registers(at, loops[inner:], carries=first < inner)
             return self._flushed(at, statements) if 0 <= deepest < inner else statements
 
@@ -209,8 +216,12 @@ class _Lowering:
             buffers[BANK] = Buffer(BANK, stage.dtype, size, Space.SCRATCH, offset=frame.scratch_top)
             frame = self._with_scratch(frame, {}, frame.scratch_top + round_up(size * stage.dtype.bytes, ALIGNMENT))
 
+        summed = Read(Tensor("the carried result", [1], stage.dtype), (ZERO,))
+        results = Buffer(summed.source.name, stage.dtype, size, Space.REGISTER)
+
         def holding(at: _Frame, register: Index) -> _Frame:
             held = {name: self._registers(x, register, lane or at.vector.lane) for name, x in buffers.items()}
+            held[summed.source.name] = self._registers(results, register, at.vector.lane)
             return at._replace(storages={**at.storages, **held})
 
         def each_result(at: _Frame, loops: Loops, assignments: list[Assignment]) -> list[Statement]:
@@ -244,10 +255,54 @@ class _Lowering:
             inside = frame._replace(in_registers=True, register=ZERO)
             work = self._summed(inside, loops, update, blocks, for_each)
             result = across_lanes(reducer, [x.total for x in accumulators], lane)
-            finish = each_result(inside, loops, [(own, reducer.combine(own, result) if carries > resumes else result)])
-            return accumulated(own if resumes else identity, work, blocks, for_each(inside, loops)) + finish
+            finish = each_result(inside, loops, [(own, summed if carries > resumes else result)])
+            if carries > resumes:  # a last row may be repeated, so all are added up before any is stored
+                finish[:0] = each_result(inside, loops, [(summed, self._arithmetic.expr(reducer.combine(own, result)))])
+            whole = accumulated(own if resumes else identity, work, blocks, for_each(inside, loops))
+            if block.unit is not None:
+                rows, vectors = map(self._slots, loops[-2:])
+                whole = [Reordered(whole, partial(in_row_pairs, unit=block.unit, rows=rows, vectors=vectors))]
+            return whole + finish
 
         return guarded(build.all_of(build.less(0, frame.spans[loop.axis].extent) for loop in spatial), statements)
+
+    def _in_tile_registers(self, frame: _Frame, loops: Loops, carries: bool) -> list[Statement]:
+        """The totals go straight to the stage's scratch if they can, and else through memory of their own."""
+        block, stage, own = frame.block, frame.block.stage, element_of(frame.block.stage)
+        *steps, _, row, column = loops
+        tiles, blocks = (
+            TileRegisters(block, frame.spans, frame.scratch_top),
+            SumBlocks.of(stage, _lengths(block, steps)),
+        )
+        is_direct = frame.storages[block.name].holds_tiles and not carries
+        places = Accumulator(
+            *(Read(Tensor(name, stage.shape, stage.dtype), own.indices) for name in (TOTAL, BANK, BANKED))
+        )
+        memory = {TOTAL: frame.storages[block.name] if is_direct else tiles.scratch(TOTAL)}
+        memory |= {name: tiles.scratch(name) for name in (BANK, BANKED) if blocks}
+        frame = self._with_scratch(frame, memory, tiles.top)._replace(in_registers=False)
+
+        def each_result(*assignments: Assignment) -> list[Statement]:
+            spatial, at = (replace(row, kind=Kind.SERIAL), column), frame._replace(computes=False)
+            return self._loops(at, spatial, lambda to: [_assign(to, *assignment) for assignment in assignments])
+
+        def for_each(step: Callable[[Accumulator], list[Assignment]]) -> list[Statement]:
+            return [*store, *each_result(*step(places)), *tiles.move_totals(memory[TOTAL], stores=False)]
+
+        def statements() -> list[Statement]:
+            work = self._summed(
+                frame, tuple(steps), lambda at: tiles.products(at.spans, at.storages), blocks, lambda *_: for_each
+            )
+            if blocks is not None:
+                work = guarded(blocks.is_long, lambda: each_result((places.bank, build.const(0, stage.dtype)))) + work
+                work += guarded(
+                    blocks.is_long, lambda: for_each(lambda x: [(x.total, build.apply("add", x.total, x.bank))])
+                )
+            result = build.apply("add", own, places.total) if carries else places.total
+            return tiles.clear() + work + store + ([] if is_direct else each_result((own, result)))
+
+        store = tiles.move_totals(memory[TOTAL], stores=True)
+        return guarded(build.all_of(build.less(0, frame.spans[x.axis].extent) for x in (row, column)), statements)
 
     def _summed(
         self,
@@ -309,7 +364,9 @@ class _Lowering:
             return enter(at)
 
         following, tails = next((other for other in later if other.axis == loop.axis), None), 0
-        if following is not None and following.is_expanded:
+        if block.uses_tiles and following in block.loops[-3:]:
+            tails = 1 if block.reduces(loop) else TILES_A_SIDE
+        elif following is not None and following.is_expanded:
             holds_tile = block.stage.reducer or self._deepest_site[block.name] >= position
             tails = 1 if not holds_tile else 2 if following.kind is Kind.VECTOR or block.reduces(loop) else 3
         return tile_loop(f"{block.name}.{loop.name}", span, loop.step, window, tails, tile)
@@ -317,7 +374,7 @@ class _Lowering:
     def _ordered(self, frame: _Frame, loops: Loops, body: list[Statement]) -> list[Statement]:
         """The body of the expanded `loops[0]`, marked with the order in which its copies run best."""
         block, loop, reducer = frame.block, loops[0], frame.block.stage.reducer
-        if not frame.computes or block.position(loop.name) <= self._deepest_site[block.name]:
+        if not frame.computes or block.unit or block.position(loop.name) <= self._deepest_site[block.name]:
             return body
         if reducer is None or loop.kind is Kind.VECTOR:
             return [Reordered(body, interleaved)] if is_long_chain(block.stage.body) else body
@@ -457,7 +514,7 @@ def _is_across(block: Block, loops: Loops) -> bool:
     return bool(loops) and loops[-1].kind is Kind.VECTOR and block.reduces(loops[-1])
 
 
-def _lengths(block: Block, loops: Loops) -> list[tuple[Index, bool]]:
+def _lengths(block: Block, loops: Sequence[Loop]) -> list[tuple[Index, bool]]:
     adds = [block.reduces(loop) and loop.kind is not Kind.VECTOR for loop in loops]
     return [(x.trips, x.kind is Kind.SERIAL) if add else (ONE, False) for x, add in zip(loops, adds, strict=True)]
 
@@ -470,4 +527,4 @@ def _terms(block: Block, loops: Loops) -> int:
 def _resumes(block: Block, loops: Loops) -> bool:
     """Whether the accumulators of these loops start from the carried result. If not, they are added to it."""
     is_short = not is_float_sum(block.stage) or _terms(block, loops) <= _MOST_TERMS_ONTO_A_CARRY
-    return is_short and not _is_across(block, loops)
+    return is_short and not _is_across(block, loops) and block.unit is None

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from einfuse._expr.build import apply
 from einfuse._expr.scalar import Expr, Op, postorder
-from einfuse._loops.ir import Dot, Load, Statement, Together, Write
+from einfuse._loops.ir import Load, Statement, Together, Write
 from einfuse._lower.reductions import combined
 from einfuse._tensor.ir import Reducer
 
@@ -26,7 +26,7 @@ def by_last_load(lines: list[Statement]) -> list[Statement]:
 
     def ready(write: Write) -> int:
         loads = [
-            x for x in postorder([write.value], _operands) if type(x) is Load and x.buffer is not write.place.buffer
+            x for x in postorder([write.value], _operands) if isinstance(x, Load) and x.buffer is not write.place.buffer
         ]
         return max([loaded.setdefault(load, len(loaded)) for load in loads], default=0)
 
@@ -46,8 +46,6 @@ def with_shorter_chains(lines: list[Statement], reducer: Reducer) -> list[Statem
                 terms[write.place].append(term)
             case Op(name="fma", args=(a, b, write.place)):
                 terms[write.place].append(apply("mul", a, b))
-            case Dot(args=(a, b, write.place), name=name):
-                terms[write.place].append(apply(name, a, b))
             case _:
                 return lines
     combine = partial(combined, reducer)
@@ -55,7 +53,7 @@ def with_shorter_chains(lines: list[Statement], reducer: Reducer) -> list[Statem
 
 
 def _operands(node: Expr) -> Sequence[Expr]:
-    return () if type(node) is Load else node.args
+    return () if isinstance(node, Load) else node.args
 
 
 def _writes(lines: list[Statement]) -> list[Write]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from einfuse._base.dtypes import DType
@@ -16,7 +16,21 @@ from einfuse._expr.build import TRUE, apply, cast
 from einfuse._expr.index import ONE, Atom, Axis, Index, Var, as_index, is_within, recombine
 from einfuse._expr.mapper import Mapper, evaluation_order
 from einfuse._expr.scalar import Const, Expr, NonNeg, Op, Read
-from einfuse._loops.ir import Buffer, Deferred, Fetch, Flushing, For, If, Lane, Load, Rarely, Statement, Word, Write
+from einfuse._loops.ir import (
+    Buffer,
+    Deferred,
+    Fetch,
+    Flushing,
+    For,
+    If,
+    Lane,
+    Load,
+    Rarely,
+    Statement,
+    TileMove,
+    Word,
+    Write,
+)
 from einfuse._lower.cpu import vectors
 from einfuse._lower.storage import Storages
 from einfuse._lower.values import Values
@@ -98,6 +112,11 @@ def unroll(body: list[Statement], target: Target) -> list[Statement]:
                     done.append(Fetch(buffer, index(address)))
                 case Flushing(inner):
                     done.append(Flushing(visit(inner)))
+                case TileMove(_, place, stride):
+                    moved = Load(place.buffer, index(place.indices[0]), TRUE, None, False)
+                    done.append(replace(statement, place=moved, stride=index(stride)))
+                case _:
+                    done.append(statement)
         return done
 
     return visit(body)
@@ -142,7 +161,7 @@ class _Copy(Values):
             assert isinstance(place, Load)
             return [Write(place, build.select(self.live, value, place) if assign.masked else value)]
         address = self._address(assign.place)
-        if isinstance(value, Load) and value.buffer is storage.buffer and value.indices[0] is address:
+        if type(value) is Load and value.buffer is storage.buffer and value.indices[0] is address:
             return []
         lane, mask = self.lane, TRUE if assign.spills else self.tail
         if lane and isinstance(mask, NonNeg) and not address.lookups and (count := (mask.index + lane.index + 1).value):
@@ -214,6 +233,24 @@ class _Copy(Values):
         mask = guard if whole or self.tail is TRUE else apply("and", guard, self.tail)
         return Load(buffer, address, mask, lane, whole)
 
+    def _loaded_word(self, parts: tuple[Expr, ...]) -> Expr | None:
+        """One load, if the parts are neighbours in memory, and so are the words of a vector."""
+        reads = [part for part in parts if isinstance(part, Read) and part.sources == parts[0].sources]
+        if len(reads) < len(parts) or self.guard is not TRUE:
+            return None
+        buffer, lane, (first, *others) = (
+            self.storages[reads[0].source.name].buffer,
+            self.lane,
+            map(self._address, reads),
+        )
+        if any(x.terms != first.terms or x.offset != first.offset + at for at, x in enumerate(others, 1)):
+            return None
+        if lane is None or lane not in first.vars:
+            return Word(buffer, first, TRUE, None, False)
+        if first.stride(lane) is not as_index(len(parts)):
+            return None
+        return Word(buffer, first, TRUE if buffer.spare else self.tail, lane, buffer.spare > 0)
+
     def op(self, node: Op, args: list[Expr]) -> Expr:
         if node.dtype.is_float and node.name not in ("cast", "select"):
             # The body is already simplified, unless an operand has just become a constant.
@@ -223,7 +260,7 @@ class _Copy(Values):
             else:
                 return Op(node.name, tuple(args), node.dtype)
         if node.name == "word":
-            return _word(args)
+            return self._loaded_word(node.args) or _word(args)
         widens = node.name == "cast" and node.dtype is DType.INT64 and args[0].dtype is DType.FLOAT32
         if widens and self.lacks_wide_casts and self.lane in args[0].vars:
             return _by_way_of_int32(args[0])
@@ -231,11 +268,7 @@ class _Copy(Values):
 
 
 def _word(parts: list[Expr]) -> Expr:
-    """One load, if they are neighbours in memory."""
-    if isinstance(first := parts[0], Load):
-        run = [Load(first.buffer, first.indices[0] + place, TRUE, None, False) for place in range(len(parts))]
-        if parts == run:
-            return Word(first.buffer, first.indices[0])
+    parts = [build.bitcast(part, DType.INT16) if part.dtype.is_half else part for part in parts]
     bits = 32 // len(parts)
     fields = [apply("and", cast(part, DType.INT32), (1 << bits) - 1) for part in parts]
     return functools.reduce(functools.partial(apply, "or"), (apply("shl", x, bits * at) for at, x in enumerate(fields)))

@@ -7,7 +7,7 @@ from einfuse._expr import build
 from einfuse._expr.index import Axis, Index, Var, as_index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Read
-from einfuse._loops.ir import PAIR, Statement, TileProduct
+from einfuse._loops.ir import PAIR, Statement, WarpProduct
 from einfuse._lower.gpu.threads import ThreadValues
 from einfuse._lower.storage import Storages
 from einfuse._schedule.gpu.placement import Placed
@@ -34,7 +34,7 @@ def tile_products(placed: Placed, threads: Sequence[Axis], total: Read, storages
         column = {axis: at + (columns[1][axis] - at) * (group % 2) for axis, at in columns[0].items()}
         b = [fragment(operands.b, column | {lane: group // 2, operands.depth: k}) for k in halves]
         totals = [ThreadValues(row | each, storages).read(total) for row in rows for each in columns]
-        products.append(TileProduct(tuple(totals), tuple(a), tuple(b)))
+        products.append(WarpProduct(tuple(totals), tuple(a), tuple(b)))
     return products
 
 

@@ -27,14 +27,25 @@ def use_winograd(program: Program, target: AnyTarget, decide: Decide) -> Program
     def rule(_: Stage, stage: Stage) -> Form | None:
         if (found := convolution_of(stage, target.dot == "dot_int16")) is None:
             return None
-        fitting = [size for size in range(2, MOST_POINTS) if all(x.points(size) <= MOST_POINTS for x in found.slides)]
-        exact = [size for size in fitting if not (x := found.exact(size)) or x.holds(found.weights)]
+        exact = [size for size in _fitting(found) if not (x := found.exact(size)) or x.holds(found.weights)]
         sizes = tuple(sorted([1, *exact], key=lambda size: _cycles(found, size, target)))
         size = decide("winograd", [stage], sizes[0], sizes)
         is_safe = size > 1 and (stage.dtype.is_integer or suits_floats(found.weights))
         return expand(rewriter, found, size) if is_safe else None
 
     return rewriter.run(rule)
+
+
+def share_left(stage: Stage, target: AnyTarget) -> float:
+    """The part of a float sum's time that is left with this algorithm; 1 where it does not apply."""
+    if (found := convolution_of(stage, False)) is None:
+        return 1
+    plain = _cycles(found, 1, target) / _WORTHWHILE
+    return min([plain, *(_cycles(found, size, target) for size in _fitting(found))]) / plain
+
+
+def _fitting(convolution: Convolution) -> list[int]:
+    return [n for n in range(2, MOST_POINTS) if all(slide.points(n) <= MOST_POINTS for slide in convolution.slides)]
 
 
 def _cycles(convolution: Convolution, size: int, target: AnyTarget) -> float:

@@ -25,7 +25,7 @@ from einfuse._runtime.native.records import Block, Context, Model, Pool, Status
 from einfuse._runtime.native.tensors import drop, has_shape, new_owned_block, share, strides_of
 
 EXPORT = Symbol("export")
-SAVED_REGISTERS, ARM_FEATURES = -1, -2  # as the leaves of a `Requirement`
+SAVED_REGISTERS, ARM_FEATURES, TILE_PERMISSION = -1, -2, -3  # as the leaves of a `Requirement`
 
 
 class Requirement(Record):
@@ -104,6 +104,8 @@ def _is_supported(variant: Variant) -> bool:
         if wanted.leaf >= 0:
             system.ask_processor(wanted.leaf, wanted.subleaf, answers)
             bits = answers[wanted.register >> 1] >> 32 * (wanted.register & 1)
+        elif wanted.leaf == TILE_PERMISSION:
+            bits = system.may_use_tiles()
         else:
             bits = system.saved_registers() if wanted.leaf == SAVED_REGISTERS else system.arm_features()
         if bits & wanted.mask != wanted.mask:

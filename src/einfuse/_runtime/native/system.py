@@ -66,6 +66,11 @@ def open_for_reading(path: int) -> int:
 
 
 @provided
+def may_use_tiles() -> int:
+    """Asks for AMX's registers, and gives 1 if the process may use them."""
+
+
+@provided
 def arm_features() -> int:
     """As the bits of Linux's AT_HWCAP."""
 

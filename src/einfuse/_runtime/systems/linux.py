@@ -10,9 +10,11 @@ import platform
 from einfuse._runtime.native.language import Int32, Row, foreign, native, on_stack
 from einfuse._runtime.systems.posix import *  # noqa: F403
 from einfuse._runtime.systems.posix import checked, libc, make_executable
+from einfuse._target.cpu import TILE_REQUEST
 
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
-_CLOCK_MONOTONIC, _MADV_HUGEPAGE, _AT_HWCAP = 1, 14, 16
+_CLOCK_MONOTONIC, _MADV_HUGEPAGE, _AT_HWCAP, _AT_HWCAP2 = 1, 14, 16, 26
+_ARCH_PRCTL, _REQUEST, _TILE_DATA = TILE_REQUEST
 
 
 def install(address: int, code: bytes) -> None:
@@ -45,6 +47,8 @@ def clock_gettime(clock: Int32, time: Row[int]) -> Int32: ...
 def madvise(start: int, length: int, advice: Int32) -> Int32: ...
 @foreign
 def getauxval(kind: int) -> int: ...
+@foreign
+def syscall(number: int, first: int, second: int) -> int: ...
 
 
 @native
@@ -61,4 +65,9 @@ def prefer_huge_pages(start: int, length: int) -> None:
 
 @native
 def arm_features() -> int:
-    return getauxval(_AT_HWCAP)
+    return getauxval(_AT_HWCAP) & 0xFFFFFFFF | getauxval(_AT_HWCAP2) << 32
+
+
+@native
+def may_use_tiles() -> int:
+    return 0 if syscall(_ARCH_PRCTL, _REQUEST, _TILE_DATA) else 1

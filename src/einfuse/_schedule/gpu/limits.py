@@ -24,7 +24,7 @@ def verify_for_gpu(nest: Nest, gpu: Gpu) -> list[Placement]:
             if loop.kind is Kind.PARALLEL:
                 raise ScheduleError(f"{block.name}.{loop.name} is parallel; on a GPU, bind it to blocks or threads")
         _verify_collisions(nest, block)
-        if block.tensorized and not gpu.has_tensor_cores:
+        if block.tensorized and not gpu.units:
             raise ScheduleError(f"{block.name} is tensorized, but the target {gpu.name} has no such tensor cores")
         if block.doubled and not is_shared(block):
             raise ScheduleError(f"{block.name} has a double buffer, so it must be in shared memory")

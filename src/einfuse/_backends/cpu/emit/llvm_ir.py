@@ -11,17 +11,19 @@ appears in the text.
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from einfuse._backends.cpu.emit import dots
 from einfuse._backends.cpu.emit.indices import Indices, varying_part
 from einfuse._backends.cpu.emit.memory import Access, Memory, offset_pointer
 from einfuse._backends.cpu.emit.operators import emit_operator
 from einfuse._backends.cpu.emit.text import Text, Value, constant, element_type
+from einfuse._backends.cpu.emit.units import Units, unpack_int8
 from einfuse._base.dtypes import DType
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Const, Expr, IndexValue, NonNeg, Op, Source, postorder
 from einfuse._loops import ir
+from einfuse._loops.definitions import defined_dot, defined_on_tiles
 from einfuse._target.cpu import FLUSHING_MODE, IEEE_MODE, Target
 
 Registers = dict[tuple[ir.Buffer, int, ir.Lane | None], Value]  # by address and width
@@ -30,15 +32,19 @@ Registers = dict[tuple[ir.Buffer, int, ir.Lane | None], Value]  # by address and
 def emit(function: ir.Function, name: str, target: Target) -> str:
     """A module that defines the one function `name`."""
     emitter = _Emitter(function, target)
-    emitter.statements(function.body)
+    emitter.statements(emitter.defined)
     text, bits = emitter.text, 32 * target.lanes
-    extension = f'"target-features"="+{target.dot_feature}" ' if target.dot_feature else ""
+    begin, end = emitter.units.entry_and_exit()
+    features = ",".join(f"+{feature}" for feature in sorted(emitter.units.features))
+    extension = f'"target-features"="{features}" ' if features else ""
     lines = [
         *sorted(text.declarations),
         f"define i32 @{name}(ptr %table, ptr %slots, i64 %first, i64 %end, ptr %scratch) #0 {{",
         "entry:",
         *text.allocas,
+        *begin,
         *text.close(),
+        *end,
         "ret i32 0",
         "failed:",
         "ret i32 1",
@@ -57,15 +63,26 @@ def _operands(node: Expr) -> Sequence[Expr]:
     return node.args[::2] if type(node) is ir.Rarely else node.args
 
 
+def _with_definitions(body: list[ir.Statement]) -> list[ir.Statement]:
+    done: list[ir.Statement] = []
+    for statement in body:
+        if isinstance(statement, ir.For | ir.If):
+            statement = replace(statement, body=_with_definitions(statement.body))
+        done.append(defined_on_tiles(statement) if isinstance(statement, ir.TileStatement) else statement)
+    return done
+
+
 class _Emitter:
     def __init__(self, function: ir.Function, target: Target) -> None:
         self.text, self.target = Text(), target
         self.memory, self.indices = Memory(self.text, target.has_cheap_masks), Indices(self.text, self.expr)
         self.indices.vars |= {ir.FIRST_TASK: Value("%first", "i64"), ir.END_TASK: Value("%end", "i64")}
+        self.units = Units(self.text, target)
         self.bases: dict[ir.Buffer, Value] = {}
         self.registers: Registers = {}
         self.written: dict[int, set[Source]] = {}
-        self.mutable = self._written(function.body)
+        self.defined = _with_definitions(function.body) if self.units.lacks_its_tiles else function.body
+        self.mutable = self._written(self.defined)
         self.readers: dict[Source, list[Expr]] = defaultdict(list)
         for place, buffer in enumerate(function.buffers):
             self.bases[buffer] = self._argument(place, "ptr")
@@ -81,7 +98,7 @@ class _Emitter:
         if id(body) not in self.written:
             found = self.written[id(body)] = set()
             for statement in body:
-                if type(statement) is ir.Write:
+                if type(statement) is ir.Write or (type(statement) is ir.TileMove and statement.stores):
                     found.add(statement.place.buffer)
                 else:
                     found |= self._written(getattr(statement, "body", ()))
@@ -106,6 +123,12 @@ class _Emitter:
                     self._if(statement)
                 case ir.For():
                     self._loop(statement)
+                case ir.TileClear(tile):
+                    self.units.tile_instruction("x86.tilezero", tile)
+                case ir.TileMove():
+                    self._move_tile(statement)
+                case ir.TileProduct(total, a, b, unit):
+                    self.units.tile_product(unit, total, a, b)
                 case ir.Flushing(inner):
                     self._set_float_mode(FLUSHING_MODE)
                     before = dict(self.registers)
@@ -114,6 +137,14 @@ class _Emitter:
                     text.line(*text.close())
                     self._merge(before, None, text.label)
                     self._set_float_mode(IEEE_MODE)
+
+    def _move_tile(self, move: ir.TileMove) -> None:
+        buffer = move.place.buffer
+        name = "tilestored64" if move.stores else "tileloaddt164" if move.streams else "tileloadd64"
+        rows = self._pointer(buffer, move.place.indices[0]), self.indices.value(move.stride * buffer.dtype.bytes)
+        self.units.tile_instruction(f"x86.{name}", move.tile, *rows)
+        if move.stores:
+            self._forget(buffer)
 
     def _set_float_mode(self, mode: int) -> None:
         self.text.declarations.add(f"@mode{mode} = private constant i32 {mode}")
@@ -216,16 +247,19 @@ class _Emitter:
         match node:
             case Op():
                 return self._operator(node, args)
+            case ir.Dot() if self.units.has(node.unit, max(arg.width for arg in args)):
+                return self.units.dot(node.unit, *args)
             case ir.Dot():
-                return dots.dot(text, self.target, node.name, *args)
+                return self.expr(defined_dot(node))
             case ir.Word():
-                return self.memory.load(Access(self._pointer(node.buffer, node.indices[0]), "i32", 1))
+                return self.memory.load(self._access(node))
             case Const() if node.dtype.is_half:
                 return constant(int.from_bytes(node.bits, "little"), element_type(node.dtype))
             case Const():
                 return constant(node.value, element_type(node.dtype))
             case ir.Shuffle():
-                return text.shuffle(args[0], args[1], list(node.picks))
+                a, b = (text.splat(arg, len(node.picks)) if arg.width == 1 else arg for arg in args)
+                return text.shuffle(a, b, list(node.picks))
             case IndexValue():
                 return self.indices.value(node.index)
             case NonNeg():
@@ -242,9 +276,9 @@ class _Emitter:
 
     def _operator(self, node: Op, args: list[Value]) -> Value:
         if node.name == "unpack_int8":
-            return dots.unpack(self.text, args[0])
-        if node.name in dots.DOTS:
-            return dots.dot(self.text, self.target, node.name, *args)
+            return unpack_int8(self.text, args[0])
+        if node.name == "round_bfloat16":
+            return self.units.rounded_to_bfloat16(args[0]) or self.expr(Op("cast", node.args, node.dtype))
         return emit_operator(self.text, self.target, node, args)
 
     def _checked(self, extent: Index, value: Value, mask: Value) -> Value:
@@ -258,11 +292,11 @@ class _Emitter:
 
     def _access(self, place: ir.Load) -> Access:
         buffer, address, lane = place.buffer, place.indices[0], place.lane
-        element, size = _stored_type(buffer.dtype), buffer.dtype.bytes
+        element, size = _stored_type(place.dtype), buffer.dtype.bytes
         mask = None if place.args[0] is TRUE else self.expr(place.args[0])
         if lane is None:
             return Access(self._pointer(buffer, address), element, size, 1, 1, mask)
-        if address.is_contiguous_along(lane):
+        if type(place) is ir.Word or address.is_contiguous_along(lane):
             active = lane.width if place.whole else lane.active
             return Access(self._pointer(buffer, address, lane), element, size, lane.width, active, mask)
         varying = varying_part(address)

@@ -143,6 +143,8 @@ class Text:
         return self.pure(f"{opcode} {a.typed}, {b.text}", "i1" if "cmp" in opcode else a.element, a.width, a, b)
 
     def convert(self, opcode: str, value: Value, element: str) -> Value:
+        if element == value.element:
+            return value
         return self.pure(f"{opcode} {value.typed} to {type_name(element, value.width)}", element, value.width, value)
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:

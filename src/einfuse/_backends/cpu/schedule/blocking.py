@@ -7,7 +7,7 @@ from einfuse._backends.cpu.schedule.tiles import contraction_tile
 from einfuse._backends.script import Loops, Script, address_of, depth_of, even_size, extents_of, parts, stride_of
 from einfuse._expr.index import Index, IndexLike, as_index, ceil_div, maximum, product
 from einfuse._schedule.nest import Kind, Site
-from einfuse._tensor.contraction import Roles
+from einfuse._tensor.contraction import Roles, dots_of
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import estimate
 
@@ -33,7 +33,7 @@ class Blocking:
         columns, batch = extents[stage.rank - 1], prod(extents[axis] for axis in roles.batch)
         dynamic = any(stage.shape[axis].value is None for axis in roles.rows)
 
-        column_bytes = stage.dtype.bytes * depth
+        column_bytes = stage.dtype.bytes * depth * (len(roles.panels) if dots_of(stage) else 1)
         row_bytes, panel_bytes = max(column_bytes // _overlap(stage, roles), 1), column_bytes * tile.width
         weight_bytes = column_bytes * columns * (batch if roles.has_weights else 1)
         self.resident = weight_bytes <= target.l2_bytes // 4 and (dynamic or rows > columns)
@@ -52,7 +52,7 @@ class Blocking:
         elif starved and not self.resident and rows > tile.rows and _SHORTEST_CUT_DEPTH < depth == depth_of(stage):
             outermost = extents[stage.rank]
             fitting = max(target.l2_bytes // 8 * outermost // panel_bytes, 1)
-            self.steps = even_size(outermost, fitting, 8 if outermost > 64 else 1)
+            self.steps = even_size(outermost, fitting, 1 if outermost <= 64 else 16 if tile.unit else 8)
             most = target.l2_bytes * 3 // 8 * outermost // (row_bytes * self.steps)
         most = max(most, tile.rows if self.resident else _ROWS_TO_HIDE_A_PANEL * 2 // 3)
 

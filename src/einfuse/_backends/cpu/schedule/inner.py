@@ -8,7 +8,8 @@ from einfuse._backends.script import Loops, Script, address_of, extents_of, stri
 from einfuse._expr.index import Axis
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind
-from einfuse._schedule.steps import Pack
+from einfuse._schedule.steps import Pack, Tensorize
+from einfuse._schedule.tensorize import unit_for
 from einfuse._tensor.contraction import is_constant, product_of
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions, is_long_chain
@@ -80,6 +81,13 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
     products = tile.rows * max(tile.width // loops.script.lanes(stage), 1)
     if across:
         loops.cut(last, tile.width)
+    elif (
+        tile.unit
+        and tile.row is not None
+        and unit_for(loops.script.target, stage, stage.axes[tile.row], stage.axes[-1])
+    ):
+        loops.script.add(Tensorize(stage.name, loops.cut(last, tile.unit.words)[:-1] + "i"))
+        loops.take(last)
     elif is_window(stage) and not product_of(stage) and not loops.script.nest[stage.name].hints:
         if tile.row is not None:
             loops.take(tile.row, Kind.UNROLL)

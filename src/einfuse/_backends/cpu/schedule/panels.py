@@ -67,7 +67,7 @@ def prefetch_panels(
     """
     block = script.nest[name]
     stage = block.stage
-    loops = [x for x in block.loops if block.reduces(x) and x.kind is Kind.SERIAL]
+    loops = [x for x in block.loops if block.reduces(x) and x.kind is Kind.SERIAL and x.name != block.tensorized]
     for read, loop in itertools.product(stage.reads, loops[-1:] if tile.row is not None else ()):
         if read.source.name in packs and all(axis in read.vars for axis in stage.reduce_axes):
             extents = [axis.extent for axis in stage.reduce_axes]
@@ -81,7 +81,7 @@ def prefetch_panels(
             share, line = ceil_div(tile.width, turns), ALIGNMENT // stage.dtype.bytes
             if share.value is None:
                 # Two lines an iteration, which is the whole share unless there turns out to be just one turn.
-                share = minimum(share, max(2 * line // loop.step.hi, 1))
+                share = minimum(share, max(2 * line // loop.step.hi, 1) if tile.unit is None else tile.width // 4)
             address = start + turn * (steps * tile.width // turns) + step * share
             for offset in range(0, share.hi * loop.step.hi, line):
                 script.add(Prefetch(name, loop.name, read.source.name, address + offset))

@@ -6,7 +6,7 @@ from math import prod
 from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._backends.cpu.schedule.panels import pack_panels, prefetch_panels, turn_of
 from einfuse._backends.cpu.schedule.single import schedule_at
-from einfuse._backends.cpu.schedule.tiles import tile_for
+from einfuse._backends.cpu.schedule.tiles import tensorized_tile, tile_for
 from einfuse._backends.script import Loops, Script, depth_of, extents_of, parts
 from einfuse._cost.micro_kernel import best_micro_kernel, temporary_registers
 from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, product
@@ -166,7 +166,9 @@ class _BlockModel:
             )
             panels = prod(extents[axis] for axis in contraction.batch) * extents[-1] * depth * stage.dtype.bytes
             reload = panels / (target.l2_rate if panels < target.l2_bytes // 4 else target.memory_rate) / 2
-            return prod(extents[:-1]) // rows * tile.cycles + reload * (panels > target.l1_bytes // 2)
+            tensorized = tensorized_tile(self.script, stage, contraction, extents)
+            cycles = tensorized[1] if tensorized else tile.cycles
+            return prod(extents[:-1]) // rows * cycles + reload * (panels > target.l1_bytes // 2)
         vectors = prod(extents) * depth / target.lanes
         rows = prod(extents[:-1]) + 4 * prod(extents[:-2])
         return vectors * self.work[stage.name] / 2 * slowdown + rows * _CYCLES_TO_START_A_ROW + _CYCLES_TO_START_A_STAGE

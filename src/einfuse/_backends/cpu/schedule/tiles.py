@@ -14,14 +14,18 @@ from einfuse._backends.script import (
     stride_of,
 )
 from einfuse._cost.micro_kernel import MOST_ROWS, best_micro_kernel, temporary_registers
+from einfuse._cost.units import unit_cycles
 from einfuse._expr.index import Index
-from einfuse._tensor.contraction import Roles, is_constant, product_of
+from einfuse._schedule.tensorize import TILES_A_SIDE, unit_for
+from einfuse._target.units import Accumulators, Unit, vector_unit
+from einfuse._tensor.contraction import Roles, dots_of, is_constant, product_of
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.patterns import instructions, is_long_chain, switch_axes, tested_axes
 
 _LONGEST_UNROLLED_WINDOW = 8
 _MOST_ROWS_WITH_POINTERS = 8  # rows a run-time stride apart each take an address register
 _CACHE_WAY, _MOST_ROWS_IN_A_SET = 4096, 6  # rows so many bytes apart share one set of the first-level cache
+_SIDE_IN_ROW_PAIRS = 8  # its 16 accumulators leave room for the operands and their shuffles
 CHAINS = 4  # vectors whose long chains of instructions run side by side
 _TOTALS = 8  # independent sums that keep two pipelines of latency four busy
 
@@ -30,7 +34,8 @@ _TOTALS = 8  # independent sums that keep two pipelines of latency four busy
 class Tile:
     """`rows` along the axis `row`, by `width` along the axis `vector`; either axis may be absent.
 
-    The axes in `switches` are unrolled whole, which settles the body's conditions on them.
+    The axes in `switches` are unrolled whole, which settles the body's conditions on them. A `unit` is one of
+    several rows, onto which the tile is tensorized.
     """
 
     vector: int | None = None
@@ -38,6 +43,7 @@ class Tile:
     row: int | None = None
     rows: int = 1
     switches: tuple[int, ...] = ()
+    unit: Unit | None = None
 
 
 def tile_for(script: Script, names: Sequence[str], extents: Sequence[int]) -> Tile:
@@ -65,6 +71,8 @@ def contraction_tile(script: Script, stage: Stage, roles: Roles, extents: Sequen
     rows = 1 if row is None else extents[row]
     columns = extents[stage.rank - 1]
     in_blocks = columns < extents_of(stage)[stage.rank - 1]
+    if found := tensorized_tile(script, stage, roles, extents):
+        return found[0]
     best = best_micro_kernel(
         script.target,
         script.lanes(stage),
@@ -76,6 +84,25 @@ def contraction_tile(script: Script, stage: Stage, roles: Roles, extents: Sequen
         temporaries=temporary_registers(stage),
     )
     return Tile(stage.rank - 1, min(best.width, 1 << (stage.shape[-1].hi - 1).bit_length()), row, best.rows)
+
+
+def tensorized_tile(script: Script, stage: Stage, roles: Roles, extents: Sequence[int]) -> tuple[Tile, float] | None:
+    """The tile for a unit of several rows, and the cycles over these extents' rows and columns, if that is faster."""
+    target, (row, column) = script.target, (roles.rows[-1] if roles.rows else roles.column, roles.column)
+    if row == column or (unit := unit_for(target, stage, stage.axes[row], stage.axes[column])) is None:
+        return None
+    steps = {stride_of(address_of(read), stage.reduce_axes[-1]) * read.dtype.bytes for read in roles.streams}
+    words, depth = extents_of(stage)[-1], depth_of(stage) * len(dots_of(stage))
+    own, plain = (
+        unit_cycles(target, x, extents[row], extents[column], words, depth // words)
+        for x in (unit, vector_unit(target.units, unit.dot))
+    )
+    if steps != {4} or own >= plain:
+        return None
+    side = TILES_A_SIDE * unit.rows if unit.accumulators is Accumulators.TILES else _SIDE_IN_ROW_PAIRS
+    in_blocks = extents[column] < extents_of(stage)[column]
+    is_narrow = extents[column] <= side // 2 or (in_blocks and extents[column] % side)
+    return Tile(column, side // 2 if is_narrow else side, row, min(side, extents[row]), unit=unit), own
 
 
 def _addresses(script: Script, stage: Stage) -> tuple[list[Index], Index]:

@@ -132,8 +132,8 @@ class _Emitter:
                         self._statements(inner)
                 case ir.Barrier():
                     self._line(self.spelling.barrier)
-                case ir.TileProduct():
-                    self._tile_product(statement)
+                case ir.WarpProduct():
+                    self._warp_product(statement)
                 case _:
                     raise CompilerError(f"a GPU has no {type(statement).__name__}")
 
@@ -177,7 +177,7 @@ class _Emitter:
             self._line(f"{self.spelling.component.format(vector=name, place=at)} = {self._expr(write.value)};")
         self._store(place, self.spelling.vector_store.format(vector=name, **terms))
 
-    def _tile_product(self, product: ir.TileProduct) -> None:
+    def _warp_product(self, product: ir.WarpProduct) -> None:
         operands = [*product.a, *product.b]
         low, high = ([self._expr(operand) for operand in operands] for _ in self._lanes(ir.PAIR, operands))
         inputs = ", ".join(f'"r"((u32){first} | (u32){second} << 16)' for first, second in zip(low, high, strict=True))

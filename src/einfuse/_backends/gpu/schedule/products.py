@@ -47,7 +47,7 @@ def with_host(draft: GpuDraft, core: str, host: str | None) -> tuple[str, str]:
 def schedule_product(draft: GpuDraft, core: str, host: str | None) -> bool:
     stage, gpu = draft.stage(core), draft.gpu
     rows, extents = row_axes(stage), extents_of(stage)
-    tiles = tiles_for(gpu, stage.dtype.bytes, gpu.has_tensor_cores and bool(half_factors(stage)))
+    tiles = tiles_for(gpu, stage.dtype.bytes, bool(gpu.units and half_factors(stage)))
     if not rows or not tiles:
         return False
     height, width = prod(extents[axis] for axis in rows), extents[stage.rank - 1]
