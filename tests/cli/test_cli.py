@@ -39,6 +39,17 @@ def graph(text):
     return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 18]> graph {text}')
 
 
+def test_a_numpy_function_is_a_model(einfuse, tmp_path):
+    (tmp_path / "mine.py").write_text("def norm(x, power=2):\n    total = (x**power).sum(1)\n    return total\n")
+    text = einfuse("explain mine.py:norm --shape x=4x8")
+    assert "total (mine.py:2): total = (x**power).sum(1)" in text and "total += ..." in text
+    np.savez("in.npz", x=np.ones((2, 3)))
+    einfuse("run mine.py:norm --inputs in.npz --output out.npz")
+    assert np.load("out.npz")["output0"].tolist() == [3, 3]
+    assert "--shape or --inputs" in einfuse("run mine.py:norm", 1)
+    assert "no function other" in einfuse("run mine.py:other", 1)
+
+
 def test_run_reads_inputs_and_saves_outputs(einfuse):
     x, w = (np.random.default_rng(0).integers(5, size=shape).astype(np.float32) for shape in [(5, 24), (24, 40)])
     np.savez("in.npz", x=x, w=w)

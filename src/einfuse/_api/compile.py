@@ -72,8 +72,7 @@ def compile(
         return with_boundary(module)
     if shapes or state or records is not None:
         raise InputError("a Schedule takes its shapes when it is made, and uses no records or state")
-    with compiling():
-        return module_of(*source._build(settings))
+    return source._compile(settings, is_asked=(target, threads) != ("cpu", None))
 
 
 def settings_for(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import textwrap
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -60,6 +61,11 @@ class Jitted(Generic[P, R]):
         with compiling():
             recording = Tracer(self._function).trace(Arguments(args, kwargs), is_general=False).recording
         return list(map(Tensor, recording.outputs.values()))
+
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The kernels that a first call with these arguments runs, with their source lines, stages and loops."""
+        kernels = compile_module(self.trace(*args, **kwargs), None, settings_for(**self._options)).kernels
+        return "\n\n".join(f"kernel {n}\n{textwrap.indent(x.explanation, '  ')}" for n, x in enumerate(kernels))
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
         return self if instance is None else types.MethodType(self, instance)

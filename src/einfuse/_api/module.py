@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import textwrap
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, MayBroadcast
+from einfuse._base.origins import source_lines, with_names
 from einfuse._host.executable import Executable, runnable
 from einfuse._host.ir import ReadSize
 from einfuse._host.saved.file import parts_of, write_module
@@ -40,6 +42,19 @@ class Kernel:
     def binary(self) -> bytes:
         """Its machine code, as an object file or a cubin. An OpenCL driver is given the source instead."""
         return self._code.binary
+
+    @property
+    def explanation(self) -> str:
+        """The source lines that it came from, its stages and its loops, in their author's names."""
+        call, names = self._call, dict(self._call.names)
+        lines = source_lines(call.origins)
+        parts = {
+            "from": "\n".join(f"{origin}: {lines[origin]}" if origin in lines else origin for origin in call.origins),
+            "ends because": call.boundary,
+            "stages": with_names(self._code.stages, names),
+            "schedule": with_names(self._code.schedule, names),
+        }
+        return "\n".join(f"{title}:\n{textwrap.indent(text.rstrip(), '  ')}" for title, text in parts.items())
 
     def __repr__(self) -> str:
         return f"<einfuse.Kernel for {', '.join(self._call.origins)}>"

@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Mapping, Sequence
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from einfuse._api.compile import checked_shapes
+from einfuse._api.boundary_module import with_boundary
+from einfuse._api.compile import checked_shapes, compile_module, settings_for
+from einfuse._api.load import module_of
+from einfuse._api.module import Module
+from einfuse._api.schedule_parts import Part, fresh_name, fused_parts
 from einfuse._api.sources import Scheduled, open_source
 from einfuse._backends.interface import Variant
-from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, ScheduleError
-from einfuse._build.kernels import compile_variant
+from einfuse._base.origins import source_lines, with_names
+from einfuse._build.kernels import compile_variant, variants_of
 from einfuse._build.link import link_program
 from einfuse._build.settings import Settings
 from einfuse._expr.memo import compiling
 from einfuse._fuse.extract import Instance
-from einfuse._runtime.plan import Plan
 from einfuse._schedule import ansor, calls
-from einfuse._schedule.keys import kernel_key, size_names
+from einfuse._schedule.keys import kernel_key
 from einfuse._schedule.legality import verify
-from einfuse._schedule.nest import Nest
 from einfuse._schedule.realize import realize
 from einfuse._schedule.records import Record, parse_record
 from einfuse._schedule.regions import tight_trips
-from einfuse._schedule.steps import Step
-from einfuse._schedule.whole import whole_kernel
+from einfuse._schedule.steps import Step, replay, runnable
+from einfuse._schedule.whole import Whole, whole_kernel
 
 Length = int | str  # a number, or text such as "max(n // 4, 1)" over the program's sizes
 Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class _Fused:
+    """The arguments of `Schedule.fused`, and the settings that its `options` gave."""
+
+    program: object
+    shapes: Shapes
+    options: dict[str, Any]
+    settings: Settings
 
 
 class Schedule(Scheduled):
@@ -40,20 +55,56 @@ class Schedule(Scheduled):
     def __init__(self, program: object, shapes: Shapes | None = None) -> None:
         """`program` and `shapes` are as for `einfuse.compile`."""
         with compiling():
-            self._whole = whole_kernel(open_source(program).load(checked_shapes(shapes), {}))
-        self._nest, self._sizes = Nest.of(self._whole.kernel), size_names(self._whole.kernel)
-        self._steps: tuple[Step, ...] = ()
+            whole = whole_kernel(open_source(program).load(checked_shapes(shapes), {}))
+        self._basis: Whole | _Fused = whole
+        self._parts = [Part(whole.kernel)]
+
+    @classmethod
+    def fused(cls, program: object, shapes: Shapes | None = None, **options: Any) -> Self:
+        """Plain loops for the kernels that `compile` would cut the program into, given the same `options`.
+
+        Steps may come in any order, so whether they are legal together is checked when it is compiled.
+        """
+        usual: dict[str, Any] = {"target": "cpu", "threads": None}
+        settings, pinned = settings_for(**(usual | options)), checked_shapes(shapes)
+        options = {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in options.items()}
+        schedule = cls.__new__(cls)
+        schedule._basis = _Fused(program, pinned, options | {"threads": settings.threads}, settings)
+        with compiling():
+            schedule._parts = fused_parts(open_source(program, settings.target).load(pinned, {}), settings)
+        return schedule
+
+    @classmethod
+    def default(cls, program: object, shapes: Shapes | None = None, **options: Any) -> Self:
+        """What `compile` does: `fused`, with the steps that the compiler or the `records` choose."""
+        schedule = cls.fused(program, shapes, **options)
+        assert isinstance(schedule._basis, _Fused)
+        settings, parts = schedule._basis.settings, schedule._parts
+        taken = {name for part in parts for name in part.names.values()}
+        with compiling():
+            recorded, _ = settings.tuning.recorded([part.kernel for part in parts], settings.target)
+            for part in parts:
+                steps = variants_of(part.kernel, settings.target, settings.threads, recorded.get(part.kernel))[0].steps
+                added = {}
+                for name in replay(part.kernel, steps, settings.target).by_name:
+                    if name not in part.names:
+                        added[name] = fresh_name(with_names(name, part.names), taken)
+                        taken.add(added[name])
+                for step in steps:
+                    schedule._apply(part, part.step_for(part.call_for(step, added)))
+        return schedule
 
     @classmethod
     def from_ansor(cls, program: object, line: str | bytes, shapes: Shapes | None = None) -> Self:
         """Replay a line of an Ansor log on the computation that it was tuned for."""
         schedule = cls(program, shapes)
-        importer = ansor.Importer(schedule._whole.names)
+        assert isinstance(schedule._basis, Whole)
+        importer, (part,) = ansor.Importer(schedule._basis.names), schedule._parts
         for number, entry in enumerate(ansor.steps_in(line)):
             try:
                 with compiling():
-                    for step in importer.translate(number, entry, schedule._nest):
-                        schedule._apply(step)
+                    for step in importer.translate(number, entry, part.nest):
+                        schedule._apply(part, step)
             except ScheduleError as error:
                 raise ScheduleError(f"step {number} of the record, {entry}: {error}") from None
         return schedule
@@ -61,10 +112,17 @@ class Schedule(Scheduled):
     @classmethod
     def from_record(cls, program: object, line: str, shapes: Shapes | None = None) -> Self:
         """Rebuild what `to_record` wrote."""
-        schedule, record = cls(program, shapes), parse_record(str(line).lstrip("\ufeff"))
-        if record is None or record.kind != "schedule":
+        record = parse_record(str(line).lstrip("\ufeff"))
+        if record is None or record.kind not in ("schedule", "fused schedule"):
             raise InputError("this is not a line that Schedule.to_record wrote, or it is of a later version")
-        if record.key != kernel_key(schedule._whole.kernel):
+        try:
+            is_fused = record.kind == "fused schedule"
+            schedule = (
+                cls.fused(program, shapes, **json.loads(record.detail or "")) if is_fused else cls(program, shapes)
+            )
+        except (json.JSONDecodeError, TypeError):
+            raise InputError("the options of this record are damaged") from None
+        if record.key != schedule._key:
             raise InputError("the record is of a program with other stages or shapes")
         for call in record.steps or ():
             schedule._call(*call if isinstance(call, list) else [call])
@@ -72,23 +130,42 @@ class Schedule(Scheduled):
 
     def to_record(self) -> str:
         """One line of JSON."""
-        steps = [calls.encode(step, self._sizes) for step in self._steps]
-        return Record("schedule", kernel_key(self._whole.kernel), steps=steps).line
+        steps = [part.call_for(step) for part in self._parts for step in part.steps]
+        if isinstance(self._basis, Whole):
+            return Record("schedule", self._key, steps=steps).line
+        return Record("fused schedule", self._key, steps=steps, detail=json.dumps(self._basis.options)).line
 
     def to_python(self) -> str:
-        """Statements that rebuild it as `schedule`, given `einfuse`, and `program` with the same shapes."""
-        made = [calls.encode(step, self._sizes) for step in self._steps]
-        lines = [f"schedule.{method}({', '.join(map(repr, arguments))})" for method, *arguments in made]
-        return "\n".join(["schedule = einfuse.Schedule(program)", *lines])
+        """Statements that rebuild it as `schedule`, given `einfuse` and `program`."""
+        lines = ["schedule = einfuse.Schedule(program)"]
+        if isinstance(basis := self._basis, _Fused):
+            options = ({"shapes": basis.shapes} if basis.shapes else {}) | basis.options
+            lines = [f"schedule = einfuse.Schedule.fused(program{''.join(f', {k}={v!r}' for k, v in options.items())})"]
+        for part in self._parts:
+            texts = source_lines(part.origins)
+            comments = [f"{origin}: {texts[origin]}" if origin in texts else origin for origin in part.origins]
+            lines += [""] * bool(comments) + [f"# {repr(comment)[1:-1]}" for comment in comments]
+            for method, *arguments in map(part.call_for, part.steps):
+                lines.append(f"schedule.{method}({', '.join(map(repr, arguments))})")
+        return "\n".join(lines)
 
     @property
     def loops(self) -> dict[str, list[str]]:
         """The names of each stage's loops, outermost first. Stages come after those that they read."""
-        return {block.name: [loop.name for loop in block.visible] for block in self._nest.blocks}
+        blocks = [(part.names, block) for part in self._parts for block in part.nest.blocks]
+        return {names.get(block.name, block.name): [loop.name for loop in block.visible] for names, block in blocks}
+
+    @property
+    def _key(self) -> str:
+        return " ".join(kernel_key(part.kernel) for part in self._parts)
 
     def __repr__(self) -> str:
-        with compiling():
-            return self._nest.text(tight_trips(self._nest))
+        texts = []
+        for part in self._parts:
+            with compiling(), part.in_authors_names():
+                verify(realize(part.nest))
+                texts.append(with_names(part.nest.text(tight_trips(part.nest)), part.names))
+        return "\n".join(texts)
 
     def split(self, stage: str, loop: str, factor: Length | Sequence[Length], outer: bool = False) -> Self:
         """Cut `i` into `io` and `ii`, of length `factor`; with `outer`, that is the length of `io`.
@@ -181,18 +258,41 @@ class Schedule(Scheduled):
         """Do a loop of a sum, and the accumulators inside it, on the target's matrix unit."""
         return self._call("tensorize", stage, loop)
 
-    def _call(self, *call: object) -> Self:
-        with compiling():
-            self._apply(calls.decode(call, self._nest, self._sizes))
+    def _call(self, *call: Any) -> Self:
+        named = call[2] if call[:1] == ("cache_read",) and len(call) > 2 else call[1:2]
+        stage = named[0] if isinstance(named, list | tuple) and named else None
+        part = (
+            self._parts[0] if isinstance(self._basis, Whole) else next((x for x in self._parts if x.has(stage)), None)
+        )
+        if part is None:
+            raise ScheduleError(f"there is no stage {stage!r}; the stages are {list(self.loops)}")
+        with compiling(), part.in_authors_names():
+            self._apply(part, part.step_for(list(call) or [None]))
         return self
 
-    def _apply(self, step: Step) -> None:
-        nest = step.apply(self._nest)
-        verify(realize(nest))
-        self._nest, self._steps = nest, (*self._steps, step)
+    def _apply(self, part: Part, step: Step) -> None:
+        nest = step.apply(part.nest)
+        if isinstance(self._basis, Whole):
+            verify(realize(nest))
+        for name in nest.by_name.keys() - part.nest.by_name.keys():
+            if any(other.has(name) for other in self._parts):
+                raise ScheduleError(f"the name {name} is taken")
+        part.nest, part.steps = nest, (*part.steps, step)
 
-    def _build(self, settings: Settings) -> tuple[Plan, Array]:
-        whole = self._whole
-        instance = Instance(whole.kernel, whole.tensors, tuple(self.loops), "its schedule ends it")
-        compiled = {whole.kernel: [compile_variant(whole.kernel, Variant(self._steps), settings.target)]}
-        return link_program(whole.program, [instance], compiled, settings.target, settings.threads)
+    def _compile(self, settings: Settings, is_asked: bool) -> Module:
+        if isinstance(basis := self._basis, Whole):
+            instance = Instance(basis.kernel, basis.tensors, tuple(self.loops), "its schedule ends it")
+            with compiling():
+                compiled = {
+                    basis.kernel: [compile_variant(basis.kernel, Variant(self._parts[0].steps), settings.target)]
+                }
+                return module_of(*link_program(basis.program, [instance], compiled, settings.target, settings.threads))
+        own = basis.settings
+        if is_asked and (settings.target, settings.threads) != (own.target, own.threads):
+            raise InputError("a fused Schedule takes its target and its threads when it is made")
+        for part in self._parts:
+            with compiling(), part.in_authors_names():
+                runnable(part.nest, own.target)
+        choices = {kernel_key(x.kernel): [calls.encode(step, x.sizes) for step in x.steps] for x in self._parts}
+        tuned = replace(own, tuning=replace(own.tuning, choices=choices))
+        return with_boundary(compile_module(basis.program, basis.shapes, tuned))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
+from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._build.cache import file_digest
@@ -19,7 +20,6 @@ from einfuse._build.settings import Settings
 from einfuse._frontends.python.functions import recording_of
 from einfuse._frontends.python.replay import Recording
 from einfuse._frontends.python.tensor import Tensor
-from einfuse._runtime.plan import Plan
 from einfuse._target.gpu import AnyTarget, Gpu
 from einfuse._tensor.ir import Program
 
@@ -61,7 +61,8 @@ class Scheduled(abc.ABC):
     """A program that comes with its schedule."""
 
     @abc.abstractmethod
-    def _build(self, settings: Settings) -> tuple[Plan, Array]: ...
+    def _compile(self, settings: Settings, is_asked: bool) -> Module:
+        """`is_asked` says that the caller chose the settings."""
 
 
 def open_source(source: object, target: AnyTarget | None = None, reading: Reading = _AS_IT_IS) -> Source:

@@ -190,4 +190,5 @@ def _call(entry: _Pending, code: int, starts: Sequence[int], size_slots: Mapping
         entry.instance.origins,
         entry.instance.boundary,
         tuple(slot for name, slot in zip(entry.memories, slots, strict=True) if name in launch.written),
+        tuple(entry.instance.names.items()),
     )

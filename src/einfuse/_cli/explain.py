@@ -11,6 +11,7 @@ from einfuse._api.sources import Reading, open_source
 from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues
+from einfuse._base.origins import source_lines, with_names
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, plain, plain_lines
 from einfuse._runtime.plan import Call
@@ -67,8 +68,9 @@ def _kernel(subject: Subject, place: int, call: Call) -> Report:
         "bytes": subject.value(call.traffic),
         "nodes": call.origins,
         "boundary": call.boundary,
-        "stages": code.stages,
-        "schedule": code.schedule,
+        "lines": source_lines(call.origins),
+        "stages": with_names(code.stages, dict(call.names)),
+        "schedule": with_names(code.schedule, dict(call.names)),
     } | ({"block": asdict(code.device)} if code.device else {})
 
 
@@ -135,6 +137,7 @@ def _lines(report: Report) -> Iterator[str]:
         costs = f"{counted(kernel['tasks'], 'task')}, {amount(kernel['flops'], 'FLOP')}, {amount(kernel['bytes'], 'B')}"
         yield f"kernel {kernel['kernel']} (phase {kernel['phase']}): {costs}"
         yield f"  nodes: {plain(', '.join(kernel['nodes']))}"
+        yield from (f"    {plain(origin)}: {plain(text)}" for origin, text in kernel["lines"].items())
         yield f"  ends because: {plain(kernel['boundary'])}"
         if block := kernel.get("block"):
             held = (

@@ -12,11 +12,10 @@ import typer
 from einfuse._api.onnxruntime.replacement import execute
 from einfuse._base.errors import Error, UnsupportedError
 from einfuse._build.tuning import describe_use
-from einfuse._cli import bench, cache, explain, export, hub, profile, run, tune
+from einfuse._cli import bench, cache, explain, export, profile, run, tune
 from einfuse._cli.feeds import parse_shapes, read_arrays
-from einfuse._cli.outputs import check_outputs
 from einfuse._cli.page.document import page_of
-from einfuse._cli.subject import Report, prepare, print_preamble
+from einfuse._cli.subject import Report, open_model, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
 from einfuse._host.export.folder import check_name, file_names
 from einfuse._runtime.plan import RecordUse
@@ -32,7 +31,9 @@ app.add_typer(cache.app, name="cache")
 
 Model = Annotated[
     str,
-    typer.Argument(help="An .onnx or .efm file, einstein_v2 text or a file of it, or hf:OWNER/REPO/path/in/repo.onnx."),
+    typer.Argument(
+        help="An .onnx or .efm file, FILE.py:FUNCTION, einstein_v2 text or its file, or hf:OWNER/REPO/PATH."
+    ),
 ]
 Inputs = Annotated[Path | None, typer.Option(metavar="X.npz", help="The inputs by name; else seeded random ones.")]
 Shapes = Annotated[list[str] | None, typer.Option(metavar="NAME=1x3x224x224", help="Pin an input's shape; may repeat.")]
@@ -183,8 +184,7 @@ def tune_command(
     if plot:
         tune.check_plot(plot)
     shapes, feeds = parse_shapes(shape or []), read_arrays(inputs) if inputs else None
-    source = hub.download(model) if model.startswith(hub.PREFIX) else model
-    check_outputs(source, [inputs], [records, output, plot])
+    source, shapes = open_model(model, shapes, feeds, [inputs], [records, output, plot])
     with tune.live_progress(seconds) as watch:
         result = tune_watched(source, seconds, records, shapes, target, threads, feeds, cluster, watch)
     text = json.dumps(dataclasses.asdict(result), indent=2)

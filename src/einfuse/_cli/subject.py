@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._build.settings import Settings
-from einfuse._cli import hub
+from einfuse._cli import hub, python_function
 from einfuse._cli.feeds import parse_shapes, parse_state, read_arrays
 from einfuse._cli.outputs import check_outputs
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
@@ -35,7 +35,8 @@ _COSTS = ("tasks", "cycles", "flops", "traffic")
 class Subject:
     """`arrays` are the feeds as `executable` takes them."""
 
-    source: str | Path
+    name: str
+    source: object
     shapes: dict[str, tuple[int, ...]]
     settings: Settings
     module: Module
@@ -96,6 +97,22 @@ class Subject:
         }
 
 
+def open_model(
+    model: str,
+    shapes: dict[str, tuple[int, ...]],
+    feeds: Mapping[str, Array] | None,
+    inputs: Sequence[Path | None],
+    outputs: Sequence[Path | None],
+) -> tuple[object, dict[str, tuple[int, ...]]]:
+    """What to compile, and the shapes that are still to be pinned."""
+    if function := python_function.FORM.fullmatch(model):
+        check_outputs(model, [*inputs, Path(function[1])], outputs)
+        return python_function.traced(model, shapes, feeds), {}
+    source = hub.download(model) if model.startswith(hub.PREFIX) else model
+    check_outputs(source, inputs, outputs)
+    return source, shapes
+
+
 def prepare(
     model: str,
     inputs: Path | None,
@@ -108,11 +125,10 @@ def prepare(
 ) -> Subject:
     shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
     settings = with_state(settings_for(target, threads, records=records), parse_state(state))
-    source = hub.download(model) if model.startswith(hub.PREFIX) else model
-    check_outputs(source, [inputs, records], outputs)
+    source, shapes = open_model(model, shapes, feeds, [inputs, records], outputs)
     with compile_progress() as progress:
         start = time.perf_counter()
-        if is_saved(source):
+        if isinstance(source, str | Path) and is_saved(source):
             if shapes or records or state or target != "cpu" or threads:
                 raise InputError(f"{source} is already compiled, so it takes no options of compiling")
             module = load(source)
@@ -131,7 +147,17 @@ def prepare(
         start = time.perf_counter()
         executable = module._choose(arrays)  # compiles now, if the values decide the shapes
         seconds += time.perf_counter() - start
-    return Subject(source, shapes, settings, module, executable, arrays, inputs is None, seconds)
+    return Subject(
+        str(source) if isinstance(source, Path) else model,
+        source,
+        shapes,
+        settings,
+        module,
+        executable,
+        arrays,
+        inputs is None,
+        seconds,
+    )
 
 
 def print_preamble(report: Report) -> None:

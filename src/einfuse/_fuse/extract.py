@@ -1,5 +1,6 @@
 """Cuts each group out of the program as a `Kernel`, with axes in memory order and flat addresses outside it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from einfuse._expr.index import Axis, Index
@@ -9,6 +10,7 @@ from einfuse._fuse.alike import Likenesses, Renaming
 from einfuse._fuse.groups import Group, Partition
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.merge_axes import merge_axes
+from einfuse._fuse.names import names_for
 from einfuse._tensor.ir import Constant, Input, Reserve, Scatter, Stage, Tensor, flatten, indices_of, make_axes
 from einfuse._tensor.kernel import Kernel, Param, Store, handle
 
@@ -17,7 +19,8 @@ from einfuse._tensor.kernel import Kernel, Param, Store, handle
 class Instance:
     """One use of a kernel: `tensors` are what its params stand for. `boundary` says why it ends where it does.
 
-    `renaming` has this use's own sizes for the kernel's, where they differ.
+    `renaming` has this use's own sizes for the kernel's, where they differ. `names` has the author's for its stages and
+    params.
     """
 
     kernel: Kernel
@@ -25,24 +28,32 @@ class Instance:
     origins: tuple[str, ...]
     boundary: str
     renaming: Renaming = field(default_factory=dict)
+    names: Mapping[str, str] = field(default_factory=dict)
 
 
 def extract_kernels(partition: Partition, layouts: Layouts) -> list[Instance]:
     """In an order in which they can run. Instances that compute alike have the same `Kernel` object."""
     instances, known, likenesses = [], dict[str, tuple[Kernel, Renaming]](), Likenesses()
+    names = names_for(layouts.program.tensors)
     for node in partition.nodes:
         cutter = _Cutter(partition, layouts)
         if isinstance(node, Group):
             members = sorted(node.stages, key=partition.position.__getitem__)
+            computed: list[Tensor] = [*members]
             kernel, boundary = cutter.group(node, members), node.boundary or "it writes only results"
             origins = tuple(dict.fromkeys(origin for stage in members for origin in stage.origins))
         else:
             assert isinstance(node, Scatter)
+            computed = [node, node]
             kernel, origins, boundary = cutter.scatter(node), (node.name,), "a scatter may write anywhere"
         if kernel.text not in known:
             known[kernel.text] = likenesses.first_like(merge_axes(kernel) if isinstance(node, Group) else kernel)
         shared, renaming = known[kernel.text]
-        instances.append(Instance(shared, tuple(cutter.params), origins, boundary, renaming))
+        own = {param.name: names[x] + "_out" * (x in computed) for x, param in cutter.params.items()}
+        own |= {stage.name: names[x] for stage, x in zip(kernel.stages, computed[-len(kernel.stages) :], strict=True)}
+        if len(kernel.stages) > 1 and isinstance(node, Scatter):
+            own["s0"] += "_copy"
+        instances.append(Instance(shared, tuple(cutter.params), origins, boundary, renaming, own))
     return instances
 
 

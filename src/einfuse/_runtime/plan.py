@@ -4,7 +4,7 @@ Kernels find their arguments in one table, which holds the addresses of the feed
 temporaries in that order, and then the values of `Plan.sizes`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from einfuse._base.dtypes import DType
@@ -79,6 +79,7 @@ class Call:
     origins: tuple[str, ...]
     boundary: str
     written: tuple[int, ...] = ()  # those of `slots` that it writes
+    names: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # the author's for the code's; not saved
 
 
 class RecordUse(NamedTuple):

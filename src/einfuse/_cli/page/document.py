@@ -27,7 +27,7 @@ def page_of(subject: Subject) -> str:
         report |= bench.measure(subject, _SECONDS) | timed | {"kernels": kernels}
         for kernel in kernels:  # the peak drifts between measurements, and the page has one roof
             kernel["share_of_fma_peak"] = kernel["flops"] / max(kernel["seconds"], 1e-9) / report["fma_peak"]
-    source = str(subject.source)
+    source = subject.name
     title = "einstein_v2" if "einstein_v2(" in source else Path(source).name
 
     html = Element("html", lang="en")

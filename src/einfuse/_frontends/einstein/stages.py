@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from einfuse._base.dtypes import DType
+from einfuse._base.origins import Origin
 from einfuse._expr import build
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import ONE, ZERO, Index
@@ -15,7 +16,7 @@ from einfuse._frontends.einstein.extents import infer_extents
 from einfuse._frontends.einstein.syntax import Statement, axis_name, operands
 from einfuse._frontends.einstein.values import Value, literal
 from einfuse._tensor.bounds import OutOfRangeError, check_reads
-from einfuse._tensor.ir import Reducer, Scatter, Stage, Tensor, compute, make_axes
+from einfuse._tensor.ir import Reducer, Scatter, Stage, Tensor, indices_of, make_axes
 from einfuse._tensor.limits import check_limits
 
 _REDUCTIONS = {
@@ -27,9 +28,17 @@ _FOLD = re.compile(r"f?(max|min)(?:\( *(-?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?) *\))?=
 
 
 def define(
-    statement: Statement, tensors: Mapping[str, Tensor], sizes: Sizes, floats: Mapping[str, Expr] | None = None
+    statement: Statement,
+    tensors: Mapping[str, Tensor],
+    sizes: Sizes,
+    floats: Mapping[str, Expr] | None = None,
+    place: str = "",
 ) -> tuple[Tensor, list[Guard]]:
-    """The tensor that the statement defines, and the guards that it needs. The float64 `floats` act as literals."""
+    """The tensor that the statement defines, and the guards that it needs.
+
+    The float64 `floats` act as literals. `place` follows the tensor's name where that is reported.
+    """
+    origin = Origin(statement.name + place, statement.name, statement.text)
     reducer, start = _reducer(statement)
     extents, extent_guards = infer_extents(statement, tensors, sizes)
     outer = list(extents) if statement.is_scatter else _left_axes(statement)
@@ -53,16 +62,18 @@ def define(
     if statement.is_scatter:
         base, target = tensors[statement.name], evaluator.evaluate(statement.left).expr
         stored = evaluator.evaluate(statement.right).to(base.dtype)
-        return checked(Scatter(statement.name, base, own_axes, target.indices, stored, reducer))
+        return checked(Scatter(origin, base, own_axes, target.indices, stored, reducer))
 
     value = evaluator.evaluate(statement.right)
     own_axes = own_axes or make_axes([1])
     if reducer is None or not reduce_axes:
         _refuse_left_over(statement, {name: extents[name] for name in inner})
-        stage, guards = checked(Stage(statement.name, own_axes, value.to(value.dtype), reduce_axes))
+        stage, guards = checked(Stage(statement.name, own_axes, value.to(value.dtype), reduce_axes, origins=[origin]))
         assert isinstance(stage, Stage)
-        return Stage(statement.name, own_axes, Mapper(dict.fromkeys(reduce_axes, ZERO)).expr(stage.body)), guards
-    total, guards = checked(Stage(statement.name, own_axes, _term(value, reducer), reduce_axes, reducer))
+        return Stage(
+            statement.name, own_axes, Mapper(dict.fromkeys(reduce_axes, ZERO)).expr(stage.body), origins=[origin]
+        ), guards
+    total, guards = checked(Stage(statement.name, own_axes, _term(value, reducer), reduce_axes, reducer, [origin]))
     if start is None and total.dtype is value.dtype:
         return total, guards
 
@@ -70,7 +81,7 @@ def define(
         result = build.cast(total[position], value.dtype)
         return result if start is None else reducer.combine(result, literal(start).to(value.dtype))
 
-    return compute(statement.name, total.shape, finish), guards
+    return Stage(statement.name, own_axes, finish(indices_of(own_axes)), origins=[origin]), guards
 
 
 def _reducer(statement: Statement) -> tuple[Reducer | None, float | None]:

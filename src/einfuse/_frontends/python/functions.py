@@ -80,7 +80,8 @@ def _statements(g: Builder, text: str, tensors: Any, sizes: Any, floats: Any) ->
 
     scope: dict[str, ir.Tensor] = dict(tensors)
     for statement in (statements := split_statements(text)):
-        scope[statement.name], guards = define(statement, scope, dict(sizes), {name: x[()] for name, x in floats})
+        where = g.origin[g.origin.find(" (") :] if g.origin else ""
+        scope[statement.name], guards = define(statement, scope, dict(sizes), {x: y[()] for x, y in floats}, where)
         for guard in guards:
             g.require(guard.nonneg, guard.message, *guard.shown)
     return scope[statements[-1].name]

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from einfuse._base.origins import Origin
+
 _LIBRARIES = ("einfuse", "numpy")
 _NAMING = ("STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL", "STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST")
 
@@ -25,8 +27,9 @@ class Place(NamedTuple):
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
-    def __str__(self) -> str:
-        return f"{self.name} ({os.path.basename(self.file)}:{self.line})"
+    @property
+    def origin(self) -> Origin:
+        return Origin(f"{self.name} ({os.path.basename(self.file)}:{self.line})", self.name, self.text)
 
 
 def is_library(module: object) -> bool:

@@ -47,7 +47,7 @@ class Recording:
             return index.substitute(pins)
 
         for node in self.nodes:
-            g.origin = str(node.place)
+            g.origin = node.place.origin
             arguments = substituted(node.arguments, made.__getitem__, pinned)
             try:
                 if node in self.fed:
@@ -56,6 +56,8 @@ class Recording:
                     made[node] = node.operator(g, *arguments)
             except ProgramError as error:
                 raise ProgramError(f"{g.origin}: {error}") from None
+            if isinstance(made[node], ir.Scatter):
+                made[node].name = g.origin  # which has no origins, and is reported by its name
             pins |= {size: made[node].shape[axis] for axis, size in node.found_sizes.items()}
         feeds = [tensor for node in self.inputs if isinstance(tensor := made[node], ir.Input)]
         return g.program(feeds, {name: made[node] for name, node in self.outputs.items()})
@@ -83,7 +85,7 @@ class Recording:
 
         for node in self.nodes:
             arguments = (self.fed[node], node.outline.shape, node.outline.dtype) if node in self.fed else node.arguments
-            digest.update(ascii(spell((str(node.place), node.operator, arguments))).encode())
+            digest.update(ascii(spell((str(node.place.origin), node.place.text, node.operator, arguments))).encode())
             sizes |= {size: Size(f"#{numbers[node]}_{axis}").index for axis, size in node.found_sizes.items()}
         digest.update(ascii(spell(tuple(self.outputs.items()))).encode())
         return digest.hexdigest()
