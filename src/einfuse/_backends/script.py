@@ -1,8 +1,5 @@
 """Writes down steps while keeping the nest that they give, and lays out one stage's loops from the outside in."""
 
-import heapq
-from collections import deque
-from collections.abc import Sequence
 from math import prod
 
 from einfuse._expr.index import Axis, Index, IndexLike
@@ -15,7 +12,6 @@ from einfuse._tensor.ir import Stage, flatten, row_major_strides, tensor_of
 from einfuse._tensor.kernel import Kernel
 from einfuse._tensor.patterns import estimate, in_step
 
-_DRIFT = 0.04
 IRREGULAR = 1 << 40  # the stride of an access that is not affine
 
 
@@ -125,19 +121,6 @@ def depth_of(stage: Stage) -> int:
 
 def parts(extent: int, size: int) -> int:
     return -(-extent // size)
-
-
-def makespan(tasks: Sequence[float], threads: int) -> float:
-    """When the last thread finishes, if each has a run of the tasks and then helps the others, as in the pool.
-
-    Threads drift apart, so long tasks also mean waiting.
-    """
-    runs = [deque(tasks[len(tasks) * n // threads : len(tasks) * (n + 1) // threads]) for n in range(threads)]
-    finish = [(0.0, thread) for thread in range(threads)]
-    for _ in tasks:
-        clock, thread = finish[0]
-        heapq.heapreplace(finish, (clock + (runs[thread] or max(runs, key=len)).popleft(), thread))
-    return max(finish)[0] + _DRIFT * max(tasks, default=0) * (threads > 1)
 
 
 def even_size(extent: int, most: int, unit: int = 1) -> int:

@@ -4,6 +4,9 @@ from einfuse._target.gpu import AnyTarget
 
 SHARE_OF_PEAK = 0.85  # what a blocked product reaches, with its tails and epilogue
 CACHE_SHARE = 3 / 4  # of a cache, that a working set can count on; the rest goes to conflicts and passing data
+SHARE_THAT_STAYS = 1 / 4  # of a cache, that survives from one task or kernel to the next beside their other operands
+SHARE_OF_AN_OPERAND = CACHE_SHARE / 2  # of a product: its rows, or its panels
+STREAMS = 4  # of memory, which a core must read side by side to draw its full bandwidth
 HALF_HIDDEN = 0.5  # of a fetch that runs beside a product's arithmetic, but is not planned ahead
 _EXPOSED = 0.2  # of the shorter of arithmetic and transfer, which the longer does not hide
 

@@ -8,15 +8,15 @@ from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.patterns import instructions
 
-MOST_ROWS = 12
+MOST_ROWS = 12  # more gain nothing, and run out of address registers
 _MOST_VECTORS, _MOST_VECTORS_IN_FEW_ROWS = 6, 8  # few rows need a wider tile to cover the FMA latency
 _SHARE_FOR_ACCUMULATORS = 3 / 4  # of the registers; with less slack, LLVM spills
 _LATENCY_MARGIN = 1.25  # just enough accumulators for the latency stall at any hiccup
 _EXPOSED_BROADCAST, _EXPOSED_PANEL_LOAD = 0.1, 0.25  # cycles not hidden; panels come from the second-level cache
-_CYCLES_TO_STORE_AN_ACCUMULATOR = 3
+_CYCLES_TO_STORE_AN_ACCUMULATOR = 3  # with a typical epilogue
 _CYCLES_TO_START_A_TILE = 30  # mostly the mispredicted end of the last tile's loop
-_LONGEST_PLAIN_PRODUCT = 4  # instructions; a longer term decodes its weights
-_REGISTERS_TO_DECODE = 3
+LONGEST_PLAIN_PRODUCT = 4  # instructions; a longer term decodes its weights
+_REGISTERS_TO_DECODE = 3  # the packed weights, a scale and a mask
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class MicroKernel:
 def temporary_registers(stage: Stage) -> int:
     """Those that a product needs on the way to its accumulator, or weights on the way to being floats."""
     adds_apart = isinstance(stage.body, Op) and stage.body.name == "dot_int16"
-    decodes = stage.dtype.is_float and instructions(stage.body) > _LONGEST_PLAIN_PRODUCT
+    decodes = stage.dtype.is_float and instructions(stage.body) > LONGEST_PLAIN_PRODUCT
     return adds_apart + _REGISTERS_TO_DECODE * decodes
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 from math import prod
 
-from einfuse._cost.cycles import CACHE_SHARE, balance
+from einfuse._cost.cycles import CACHE_SHARE, SHARE_OF_AN_OPERAND, SHARE_THAT_STAYS, STREAMS, balance
 from einfuse._expr import build
 from einfuse._expr.index import product
 from einfuse._expr.scalar import Read, Source
@@ -33,11 +33,8 @@ _MOST_CONTRACTIONS_IN_A_TILE = 2  # they take turns in the registers, and share 
 _PIXELS_FOR_A_HALO = 256  # for each thread, beside which the borders of its tile are few
 _DEEPEST_HALO = 160  # terms of a sum that cost about as much as storing it and reading it back
 _FEWEST_TAPS = 2  # reads of one stage, beyond which they count as a window
-_MOST_STREAMS = 4  # rows that can be walked side by side at no cost
 _SHARED_CACHE = 8  # times the second level, roughly
 _TINY_WORK = 512  # instructions that every task can afford to repeat
-_SHARE_THAT_STAYS = 1 / 4  # of a cache, that survives from one kernel to the next beside their other operands
-_SHARE_FOR_WEIGHTS = CACHE_SHARE / 2  # the other half is for the rows that pass over them
 
 
 def partition_stages(layouts: Layouts, target: AnyTarget, threads: int, decide: Decide) -> Partition:
@@ -134,7 +131,7 @@ class _Fuser:
         depth = estimate(points(core)) // max(estimate(core.size), 1)
         cheap = (
             depth <= _DEEPEST_HALO
-            or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes * _SHARE_THAT_STAYS
+            or self._pixels(core) * depth * core.dtype.bytes <= self.target.l2_bytes * SHARE_THAT_STAYS
         )
         return cheap and not _is_too_long(a, b) and self._has_weights(core) and self.partition.only_feeds(a, b)
 
@@ -158,7 +155,7 @@ class _Fuser:
             # Alone, the window's tasks are cut by channel. Joined, they are cut by rows, and repeat their borders.
             return "its borders would be computed twice" * (max(map(_bytes, passed), default=0) < room * _SHARED_CACHE)
         return "it stays in cache until the next kernel" * (
-            max(map(_bytes, passed), default=0) < room * _SHARE_THAT_STAYS
+            max(map(_bytes, passed), default=0) < room * SHARE_THAT_STAYS
         )
 
     def _panels(self, stage: Stage) -> tuple[Read, ...]:
@@ -220,13 +217,13 @@ class _Fuser:
         for stage, shared in alignment.items():
             is_wide = (
                 _bytes(stage) > self.target.l1_bytes
-                and (stage.size // product(stage.shape[x] for x in shared)).hi > _MOST_STREAMS
+                and (stage.size // product(stage.shape[x] for x in shared)).hi > STREAMS
             )
             if set(self.layouts[stage].order[: len(shared)]) != set(shared) and is_wide:
                 return "its reader would walk it across rows"
         loses_loops = any(len(group.aligned) > 1 and group.shared > len(axes) for group in (a, b))
         crowded = total > rows * self.target.l2_bytes or (
-            rows < 2 * self.threads and total > self.target.l2_bytes * _SHARE_THAT_STAYS
+            rows < 2 * self.threads and total > self.target.l2_bytes * SHARE_THAT_STAYS
         )
         return "its reader needs too much of it at once" if loses_loops and crowded else ""
 
@@ -248,7 +245,7 @@ class _Fuser:
                 return "it has too few rows to share among the threads"
             else:
                 weights += size
-        return "the weights would not stay in cache" if weights > self.target.l2_bytes * _SHARE_FOR_WEIGHTS else ""
+        return "the weights would not stay in cache" if weights > self.target.l2_bytes * SHARE_OF_AN_OPERAND else ""
 
     def _join_siblings(self) -> None:
         """Element-wise groups of one shape that read the same tensor read it once together."""

@@ -13,8 +13,8 @@ from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Program, Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, has_conditions, instructions
 
-_FEWEST_WEIGHTS = 1 << 12
-_MOST_INSTRUCTIONS = 12
+_FEWEST_WEIGHTS = 1 << 12  # fewer stay in cache even when wide
+_MOST_INSTRUCTIONS = 12  # that decode a vector in the time that its saved bytes would take to arrive
 _WORTHWHILE = 0.6  # of the widened bytes
 
 

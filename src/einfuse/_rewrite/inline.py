@@ -24,7 +24,8 @@ from einfuse._tensor.patterns import (
 )
 
 _CHEAP = 3  # instructions that cost less than a store and a load
-_MOST_COPIES = 8
+_MOST_COPIES = 8  # of one body, in all its readers
+_MOST_PIECES = 64  # of a concatenation
 _MOST_NODES, _MOST_INSTRUCTIONS = 400, 1500  # these keep compile time linear in the length of a chain
 
 
@@ -143,6 +144,6 @@ def _repeats(stage: Tensor, use: _Use) -> bool:
     used = {var for index in use.indices for var in index.vars}
     if any(axis not in used for axis in host.all_axes):
         # A piece of a concatenation that is one element wide has no axis for it.
-        return not use.guarded or estimate(points(host)) > 64 * estimate(stage.size)
+        return not use.guarded or estimate(points(host)) > _MOST_PIECES * estimate(stage.size)
     indirect = any(index.lookups or any(isinstance(atom, FloorDiv) for atom in index.atoms()) for index in use.indices)
     return (indirect or host.reducer is not None) and 2 * estimate(points(host)) > 3 * estimate(stage.size)

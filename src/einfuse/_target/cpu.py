@@ -85,21 +85,36 @@ OPTIONAL_UNITS = {
     SSE4: (),
     NEON: (SDOT, SMMLA, BFDOT, BFMMLA),
 }
+_BF16, _AMX = _VNNI.with_units(AVX512_BF16), AVX512.with_units(*OPTIONAL_UNITS[AVX512])
+# The names of alike cores, their family, their first and second levels of cache in KiB, and their rates for whole
+# vectors: multiply-adds a cycle, their latency, and loads a cycle. A core that splits each vector in two has half.
 _CORES = (
-    (SSE4, 256, "nehalem sandybridge"),
-    (AVX2, 256, "haswell broadwell skylake"),
-    (AVX2.with_units(AVX_VNNI), 1280, "alderlake raptorlake"),
-    (AVX2, 512, "znver1 znver2 znver3"),
-    (AVX512, 1024, "skylake-avx512"),
-    (_VNNI, 1024, "cascadelake"),
-    (_VNNI.with_units(AVX512_BF16), 1024, "cooperlake znver4 znver5"),
-    (_VNNI, 1280, "icelake-server tigerlake"),
-    (AVX512.with_units(*OPTIONAL_UNITS[AVX512]), 2048, "sapphirerapids emeraldrapids graniterapids"),
-    (NEON, 1024, "cortex-a72"),
-    (NEON.with_units(SDOT), 1024, "cortex-a76 neoverse-n1 apple-m1"),
-    (NEON.with_units(*OPTIONAL_UNITS[NEON]), 1024, "neoverse-n2 neoverse-v1 neoverse-v2"),
+    ("nehalem sandybridge", SSE4, 32, 256, 1, 4, 2),
+    ("haswell broadwell", AVX2, 32, 256, 2, 5, 2),
+    ("skylake", AVX2, 32, 256, 2, 4, 2),
+    ("alderlake raptorlake", AVX2.with_units(AVX_VNNI), 48, 1280, 2, 4, 3),
+    ("znver1", AVX2, 32, 512, 1, 5, 1),
+    ("znver2", AVX2, 32, 512, 2, 5, 2),
+    ("znver3", AVX2, 32, 512, 2, 4, 2),
+    ("skylake-avx512", AVX512, 32, 1024, 2, 4, 2),
+    ("cascadelake", _VNNI, 32, 1024, 2, 4, 2),
+    ("cooperlake", _BF16, 32, 1024, 2, 4, 2),
+    ("znver4", _BF16, 32, 1024, 1, 4, 1),
+    ("znver5", _BF16, 48, 1024, 2, 4, 2),
+    ("tigerlake", _VNNI, 48, 1280, 1, 4, 2),
+    ("icelake-server", _VNNI, 48, 1280, 2, 4, 2),
+    ("sapphirerapids emeraldrapids graniterapids", _AMX, 48, 2048, 2, 4, 2),
+    ("cortex-a72", NEON, 32, 1024, 1, 7, 1),
+    ("cortex-a76 neoverse-n1", NEON.with_units(SDOT), 64, 1024, 2, 4, 2),
+    ("apple-m1", NEON.with_units(SDOT), 128, 1024, 4, 4, 3),
+    ("neoverse-n2", NEON.with_units(*OPTIONAL_UNITS[NEON]), 64, 1024, 2, 4, 3),
+    ("neoverse-v1 neoverse-v2", NEON.with_units(*OPTIONAL_UNITS[NEON]), 64, 1024, 4, 4, 3),
 )
 
 NAMED: dict[str, Target] = {family.cpu: family for family in (SSE4, AVX2, AVX512)} | {
-    name: replace(family, tune=name, l2_bytes=l2 * KIB) for family, l2, names in _CORES for name in names.split()
+    name: replace(
+        family, tune=name, l1_bytes=l1 * KIB, l2_bytes=l2 * KIB, fma_rate=rate, fma_latency=wait, load_rate=loads
+    )
+    for names, family, l1, l2, rate, wait, loads in _CORES
+    for name in names.split()
 }

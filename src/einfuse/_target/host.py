@@ -25,6 +25,8 @@ def host_target() -> Target:
     family = family.with_units(*(unit for unit in cpu.OPTIONAL_UNITS[family] if not lacking(family.with_units(unit))))
     known = cpu.NAMED.get(core, family)
     l1, l2 = _data_cache_bytes(1) or known.l1_bytes, _data_cache_bytes(2) or known.l2_bytes
+    if known.lanes == family.lanes:
+        family = replace(family, fma_rate=known.fma_rate, fma_latency=known.fma_latency, load_rate=known.load_rate)
     return replace(family, triple=triple, tune=core, l1_bytes=l1, l2_bytes=l2)
 
 

@@ -5,6 +5,7 @@ from math import prod
 from einfuse._backends.cpu.schedule.panels import is_worth_packing, turn_of
 from einfuse._backends.cpu.schedule.tiles import contraction_tile
 from einfuse._backends.script import Loops, Script, address_of, depth_of, even_size, extents_of, parts, stride_of
+from einfuse._cost.cycles import CACHE_SHARE, SHARE_OF_AN_OPERAND, SHARE_THAT_STAYS
 from einfuse._expr.index import Index, IndexLike, as_index, ceil_div, maximum, product
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.contraction import Roles, dots_of
@@ -12,10 +13,14 @@ from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import estimate
 
 _ROWS_TO_HIDE_A_PANEL = 96  # with fewer to a block, fetching the panels again takes as long as using them
-_SHORTEST_CUT_DEPTH = 256
-_MOST_SIMULATED = 256
-_STEPS_A_SWEEP = 16
-_FAR = 1024  # bytes
+_FEWEST_ROWS = 64  # in a block, even if they overflow the cache
+_SHORTEST_CUT_DEPTH = 256  # a shorter one would not repay storing and reloading the accumulators
+_SHARE_OF_A_CUT_PANEL = SHARE_THAT_STAYS / 2  # one is in use, and one is being fetched
+_STEPS_A_CUT, _STEPS_A_TENSORIZED_CUT = 8, 16  # a long depth is cut at multiples of what an iteration takes
+_TILES_A_THREAD = 4  # with fewer, evening the blocks out would leave mostly tails
+_MOST_SIMULATED = 256  # tasks, which show well enough how they are shared
+_STEPS_A_SWEEP = 16  # rows of unpacked panels that the hardware prefetcher follows at once
+_FAR = 1024  # bytes between those rows, from which it takes them for separate streams
 
 
 class Blocking:
@@ -36,12 +41,12 @@ class Blocking:
         column_bytes = stage.dtype.bytes * depth * (len(roles.panels) if dots_of(stage) else 1)
         row_bytes, panel_bytes = max(column_bytes // _overlap(stage, roles), 1), column_bytes * tile.width
         weight_bytes = column_bytes * columns * (batch if roles.has_weights else 1)
-        self.resident = weight_bytes <= target.l2_bytes // 4 and (dynamic or rows > columns)
+        self.resident = weight_bytes <= target.l2_bytes * SHARE_THAT_STAYS and (dynamic or rows > columns)
         # Beside the block, the cache holds the panel in use and the one being fetched.
-        room = target.l1_bytes // 2 if self.resident else target.l2_bytes * 3 // 4 - 2 * panel_bytes
+        room = target.l1_bytes // 2 if self.resident else int(target.l2_bytes * CACHE_SHARE) - 2 * panel_bytes
         most = max(room, 0) // row_bytes
 
-        # A tile's rows are then too far apart for the hardware to foresee, and too many to be in the cache already.
+        # A tile's rows are then too far apart for the hardware prefetcher, and too many to be in the cache already.
         self.streams_its_result = not self.resident and rows * columns * stage.dtype.bytes > target.l2_bytes // 2
 
         self.steps: int | None = None
@@ -51,17 +56,18 @@ class Blocking:
             self.steps, most = max(_STEPS_A_SWEEP * extents[stage.rank] // depth, 1), rows
         elif starved and not self.resident and rows > tile.rows and _SHORTEST_CUT_DEPTH < depth == depth_of(stage):
             outermost = extents[stage.rank]
-            fitting = max(target.l2_bytes // 8 * outermost // panel_bytes, 1)
-            self.steps = even_size(outermost, fitting, 1 if outermost <= 64 else 16 if tile.unit else 8)
-            most = target.l2_bytes * 3 // 8 * outermost // (row_bytes * self.steps)
-        most = max(most, tile.rows if self.resident else _ROWS_TO_HIDE_A_PANEL * 2 // 3)
+            fitting = max(int(target.l2_bytes * _SHARE_OF_A_CUT_PANEL) * outermost // panel_bytes, 1)
+            unit = 1 if outermost <= _STEPS_A_CUT**2 else _STEPS_A_TENSORIZED_CUT if tile.unit else _STEPS_A_CUT
+            self.steps = even_size(outermost, fitting, unit)
+            most = int(target.l2_bytes * SHARE_OF_AN_OPERAND) * outermost // (row_bytes * self.steps)
+        most = max(most, tile.rows if self.resident else _FEWEST_ROWS)
 
         # There must be tasks for every thread however few the rows turn out to be.
         rows = prod(estimate(stage.shape[axis], 1) for axis in roles.rows) if dynamic else rows
         self.blocks = max(parts(rows, most), 1)
         self.is_one_block = self.rows <= most
         by_rows = self.blocks > 1 or (rows > 2 * columns and batch < script.threads)
-        if by_rows and self.steps is None and rows >= 4 * script.threads * tile.rows:
+        if by_rows and self.steps is None and rows >= _TILES_A_THREAD * script.threads * tile.rows:
             self.blocks = parts(self.blocks, script.threads) * script.threads
         self.axis, self.size = self._cut(most if dynamic and self.blocks == 1 else parts(rows, self.blocks))
 

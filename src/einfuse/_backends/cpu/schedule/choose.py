@@ -2,7 +2,7 @@
 
 from einfuse._backends.cpu.schedule.attention import schedule_attention
 from einfuse._backends.cpu.schedule.one_row import row_count, with_one
-from einfuse._backends.cpu.schedule.phases import LONG_ROW, is_narrow_product, schedule_phases
+from einfuse._backends.cpu.schedule.phases import LONG_ROW, ROWS_A_THREAD, is_narrow_product, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.rows import schedule_rows
 from einfuse._backends.cpu.schedule.single import schedule_root
@@ -66,7 +66,7 @@ def _wants_phases(kernel: Kernel, threads: int) -> Index:
     for stage in aligned:
         length = maximum(length, product(axis.extent for axis in stage.all_axes[kernel.shared :]))
     uneven = at_least(rows % threads, 1) if rows.value is not None else ONE
-    return at_least(length, LONG_ROW) * (1 - at_least(rows, 4 * threads)) * uneven
+    return at_least(length, LONG_ROW) * (1 - at_least(rows, ROWS_A_THREAD * threads)) * uneven
 
 
 def _schedule_fused(script: Script) -> None:

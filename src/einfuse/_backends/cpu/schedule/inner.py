@@ -5,6 +5,7 @@ from math import prod
 
 from einfuse._backends.cpu.schedule.tiles import CHAINS, Tile, is_window
 from einfuse._backends.script import Loops, Script, address_of, extents_of, stride_of
+from einfuse._cost.micro_kernel import LONGEST_PLAIN_PRODUCT
 from einfuse._expr.index import Axis
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind
@@ -15,7 +16,9 @@ from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions, is_long_chain
 
 _LONGEST_UNROLLED_EPILOGUE = 160  # instructions; a longer one loops over the tile's rows
-_PRODUCTS_AN_ITERATION = 64
+_PRODUCTS_AN_ITERATION = 64  # they hide the loop's own instructions, and fit the cache of decoded ones
+_MOST_PRODUCTS_SHARING_LOADS = 8  # of a step, beside which there are registers for those of the next
+_MOST_STEPS, _ITERATIONS_TO_HIDE_A_TAIL = 4, 16
 _FIELDS_IN_A_BYTE = (2, 4)  # unrolling these makes their shifts constants
 
 
@@ -104,22 +107,22 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
 def unrolled_steps(stage: Stage, tile: Tile, products: int) -> int:
     """How many steps of the innermost reduction axis one iteration takes, to make the loop's own cost small."""
     depth = stage.reduce_axes[-1].extent.value
-    if instructions(stage.body) > 4:
+    if instructions(stage.body) > LONGEST_PLAIN_PRODUCT:
         return depth if depth in _FIELDS_IN_A_BYTE else 1
-    # The steps of a window share loads, and keeping those in registers would spill the totals.
+    # The steps of a window share loads, and keeping those in registers would spill the accumulators.
     shares = tile.row is not None and any(_overlaps(stage, read, tile.row, tile.rows) for read in stage.reads)
     if depth is not None and is_window(stage):
         return depth if depth * products <= _PRODUCTS_AN_ITERATION * (1 if shares else 3) // 2 else 1
-    if shares and products > _PRODUCTS_AN_ITERATION // 8:
+    if shares and products > _MOST_PRODUCTS_SHARING_LOADS:
         return 1
-    steps = 4 if 4 * products <= _PRODUCTS_AN_ITERATION else 2
-    return steps if depth is None or depth % steps == 0 or depth > 16 * steps else 1
+    steps = _MOST_STEPS if _MOST_STEPS * products <= _PRODUCTS_AN_ITERATION else 2
+    return steps if depth is None or depth % steps == 0 or depth > _ITERATIONS_TO_HIDE_A_TAIL * steps else 1
 
 
 def _overlaps(stage: Stage, read: Read, row: int, rows: int) -> bool:
     """Whether one row of a tile reads, a few steps later, what another does."""
     by_row, by_step = (stride_of(address_of(read), axis) for axis in (stage.axes[row], stage.reduce_axes[-1]))
-    return 0 < by_row < min(extents_of(stage)[-1], 4) * by_step and by_step <= rows * by_row
+    return 0 < by_row < min(extents_of(stage)[-1], _MOST_STEPS) * by_step and by_step <= rows * by_row
 
 
 def _pack_strided_constants(script: Script, name: str, tile: Tile) -> None:

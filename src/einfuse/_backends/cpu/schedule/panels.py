@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from einfuse._backends.cpu.schedule.tiles import Tile
 from einfuse._backends.script import Script, address_of, stride_of
 from einfuse._base.limits import ALIGNMENT
+from einfuse._cost.cycles import STREAMS
 from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div, maximum, minimum, product
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind, Site
@@ -15,9 +16,8 @@ from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.kernel import Param
 from einfuse._tensor.patterns import has_conditions
 
-_ROWS_TO_REPAY_A_COPY = 48
-_BYTES_AHEAD = 32 << 10
-_STREAMS = 4  # of memory, which a core needs side by side to draw its full bandwidth
+_ROWS_TO_REPAY_A_COPY = 48  # of a panel that could be read where it lies
+_BYTES_AHEAD = 32 << 10  # further ahead gains nothing
 
 
 def is_worth_packing(stage: Stage, read: Read, roles: Roles, rows: int) -> bool:
@@ -29,7 +29,7 @@ def is_worth_packing(stage: Stage, read: Read, roles: Roles, rows: int) -> bool:
 def pack_panels(script: Script, name: str, roles: Roles, tile: Tile, rows: int) -> list[str]:
     """Returns the new stages."""
     stage, packs = script.stage(name), []
-    width = tile.width // (_STREAMS if not roles.rows and not tile.width % (_STREAMS * script.lanes(stage)) else 1)
+    width = tile.width // (STREAMS if not roles.rows and not tile.width % (STREAMS * script.lanes(stage)) else 1)
     for read in roles.panels if not has_conditions(stage.body) else ():
         number = script.stage(name).reads.index(read)
         if is_worth_packing(stage, read, roles, rows):

@@ -16,16 +16,17 @@ from einfuse._tensor.ir import Stage
 from einfuse._tensor.patterns import axes_in, instructions, points
 
 LONG_ROW = 1 << 15  # elements from which a row is worth sharing among threads
-_RUNS_A_THREAD = 8
-_RESULTS_OF_A_TASK = 64 * 64
-_TINY = 64
-_CHEAPER_THAN_MEMORY = 32
+_RUNS_A_THREAD, _TERMS_A_STEP = 8, 64  # runs are enough to even out the threads, and whole tiles long
+ROWS_A_THREAD = 4  # from which whole rows occupy the threads evenly enough
+_RESULTS_OF_A_TASK = 64 * 64  # of a product; fewer would reuse their operands too little
+_TINY = 64  # points that each task can afford to repeat
+_CHEAPER_THAN_MEMORY = 32  # instructions
 
 
 def schedule_phases(script: Script) -> None:
     _recompute_cheap_stages(script)
     for stage in [block.stage for block in script.nest.blocks]:
-        few = stage.size.value is None or stage.size.value < 4 * script.threads
+        few = stage.size.value is None or stage.size.value < ROWS_A_THREAD * script.threads
         if is_narrow_product(stage) if product_of(stage) else stage.reducer and few and points(stage).hi >= LONG_ROW:
             _factor(script, stage.name)
     sites: dict[str, Site | None] = {}
@@ -66,7 +67,7 @@ def _factor(script: Script, name: str) -> None:
     stage, runs = script.stage(name), _RUNS_A_THREAD * script.threads
     extents = extents_of(stage)
     axis = max(range(stage.rank, len(extents)), key=lambda axis: min(extents[axis], runs))
-    extent, unit = stage.all_axes[axis].extent, 64 if axis == len(extents) - 1 else 1
+    extent, unit = stage.all_axes[axis].extent, _TERMS_A_STEP if axis == len(extents) - 1 else 1
     if extent.value and not extent.value % runs and extent.value >= runs * unit:
         unit = 1  # equal runs need no guard, and so can be read several at a time
     length: IndexLike = maximum(ceil_div(extent, runs * unit), 1) * unit

@@ -3,7 +3,7 @@
     parallel batch, block of rows, panel, tile of rows:      the block stays in cache and the panels stream past it
         tile = sum over k ...;  epilogue(tile)
 
-If even a few rows are too long for the cache, the reduction is cut too, and totals are carried in scratch.
+If even a few rows are too long for the cache, the reduction is cut too, and accumulators are carried in scratch.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,14 @@ from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_til
 from einfuse._backends.cpu.schedule.panels import pack_panels, prefetch_panels, prefetch_tile
 from einfuse._backends.cpu.schedule.single import schedule_at
 from einfuse._backends.cpu.schedule.tiles import Tile
-from einfuse._backends.script import Loops, Script, depth_of, even_size, extents_of, makespan, parts
+from einfuse._backends.script import Loops, Script, depth_of, even_size, extents_of, parts
+from einfuse._cost.cycles import SHARE_THAT_STAYS
+from einfuse._cost.loops import makespan
 from einfuse._schedule.nest import Kind, Site
 from einfuse._tensor.contraction import product_of
 from einfuse._tensor.patterns import estimate
 
+_PANELS_TO_STREAM_ROWS = 0.25  # what it costs each group to read the rows again
 _BLOCKS_A_THREAD = 8  # with so many, blocks alone share the work evenly
 
 
@@ -93,15 +96,14 @@ def _carried(loops: Loops, names: Sequence[str], core: str, blocking: Blocking, 
 
 
 def _panels_a_group(script: Script, blocking: Blocking) -> int:
-    """As many as have totals that stay in cache, in groups that the threads can share evenly."""
+    """As many as have accumulators that stay in cache, in groups that the threads can share evenly."""
     stage, tile = blocking.stage, blocking.tile
     panels = parts(extents_of(stage)[stage.rank - 1], tile.width)
-    totals = stage.dtype.bytes * tile.width * tile.rows * estimate(blocking.turn(stage)[1])
-    most = max(script.target.l2_bytes // 4 // totals, 1)
+    accumulators = stage.dtype.bytes * tile.width * tile.rows * estimate(blocking.turn(stage)[1])
+    most = max(int(script.target.l2_bytes * SHARE_THAT_STAYS) // accumulators, 1)
 
     def time(group: int) -> float:
-        """Streaming the rows again for each group costs about a quarter of a panel."""
-        widths = [min(group, panels - first) + 0.25 for first in range(0, panels, group)]
+        widths = [min(group, panels - first) + _PANELS_TO_STREAM_ROWS for first in range(0, panels, group)]
         return makespan([rows * width for width in widths for rows in blocking.heights()], script.threads)
 
     return min({even_size(panels, size) for size in range(1, min(most, panels) + 1)}, key=time)

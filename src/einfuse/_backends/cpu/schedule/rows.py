@@ -3,29 +3,19 @@
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
+from einfuse._backends.cpu.schedule.block_sizes import BlockSizes, Extents
 from einfuse._backends.cpu.schedule.inner import cut_vector, fill_tile, open_tiles
 from einfuse._backends.cpu.schedule.panels import pack_panels, prefetch_panels, turn_of
 from einfuse._backends.cpu.schedule.single import schedule_at
-from einfuse._backends.cpu.schedule.tiles import tensorized_tile, tile_for
-from einfuse._backends.script import Loops, Script, depth_of, extents_of, parts
-from einfuse._cost.micro_kernel import best_micro_kernel, temporary_registers
-from einfuse._expr.index import ZERO, Axis, Index, IndexLike, maximum, minimum, product
-from einfuse._expr.scalar import Read, When
+from einfuse._backends.cpu.schedule.tiles import tile_for
+from einfuse._backends.script import Loops, Script, extents_of
+from einfuse._expr.index import IndexLike
 from einfuse._schedule.nest import Kind, Site
-from einfuse._tensor.contraction import contraction_of, product_of
-from einfuse._tensor.ir import Stage
-from einfuse._tensor.patterns import estimate, instructions, modest_estimate
-
-Extents = dict[str, list[int]]  # for each stage, those of its output axes within one block
-_CYCLES_TO_START_A_STAGE = 40
-_CYCLES_TO_START_A_ROW = 3
-_MOST_DYNAMIC_ROWS = 16
-_MOST_DYNAMIC_TILES = 4
-_LONG_ROW = 64  # beside which the work done once a row need not be vectorized
+from einfuse._tensor.contraction import product_of
 
 
 def schedule_rows(script: Script, shared: int) -> None:
-    model = _BlockModel(script, shared)
+    model = BlockSizes(script, shared)
     sizes, order = model.best_sizes(), sorted(range(shared), key=lambda axis: axis not in model.batch)
     schedule_blocks(script, shared, {x: model.factor(x, sizes) for x in order}, model.extents(sizes), model.batch)
 
@@ -84,145 +74,3 @@ def clusters_of(script: Script) -> list[list[str]]:
             if all(product_of(nest[mate].stage) and product_of(core) for mate in cluster[:-1]):
                 cluster.insert(-1, clusters.pop(core.name)[0])
     return list(clusters.values())
-
-
-class _BlockModel:
-    """Estimates the time of the kernel for each choice of block sizes along the shared axes."""
-
-    def __init__(self, script: Script, shared: int) -> None:
-        self.script, self.shared = script, shared
-        self.stages = script.kernel.stages
-        self.lead = script.stage(script.kernel.aligned[-1])
-        self.whole = extents_of(self.lead)[:shared]
-        if modest_estimate(self.lead.size) < estimate(self.lead.size):
-            self.whole = [max(estimate(extent, 1), 1) for extent in self.lead.shape[:shared]]
-        self.contractions = {stage.name: found for stage in self.stages if (found := product_of(stage))}
-        # The stages that take cache: a reduction stays in registers, and what is padded lies inside its padding.
-        padded = {x.name for stage in self.stages if isinstance(stage.body, When) for x in stage.operands}
-        self.tiles = [stage for stage in self.stages if stage.reducer is None and stage.name not in padded]
-        self.work = {stage.name: _instructions_a_point(stage, script) for stage in self.stages}
-        aligned = [found for name, found in self.contractions.items() if name in script.kernel.aligned]
-        self.batch = {axis for found in aligned for axis in found.batch if axis < shared}
-        self.units = [1] * shared
-        long_rows = any(stage.reducer and depth_of(stage) >= _LONG_ROW for stage in self.stages)
-        for stage in sorted(self.stages, key=lambda stage: (stage.name in self.contractions, bool(stage.reducer))):
-            if stage.name in script.kernel.aligned and (stage.reducer or stage.rank > shared or not long_rows):
-                tile = tile_for(script, [stage.name], extents_of(stage)[: stage.rank])
-                for axis, unit in ((tile.row, tile.rows), (tile.vector, max(tile.width, 4 * script.target.lanes))):
-                    if axis is not None and axis < shared:
-                        self.units[axis] = unit
-        halos = [found for name, found in self.contractions.items() if name not in script.kernel.aligned]
-        for stage in self.stages if halos else ():
-            if stage.reducer and stage.name in script.kernel.aligned and stage.name not in self.contractions:
-                # Cutting the rows of a halo's register tiles would leave their lengths to run time.
-                tile = tile_for(script, [stage.name], extents_of(stage)[: stage.rank])
-                for axis, unit in ((tile.row, 1 << 30), (tile.vector, 2 * script.target.lanes)):
-                    if axis is not None and axis < shared:
-                        self.units[axis] = unit
-
-    def extents(self, sizes: Sequence[int]) -> Extents:
-        found: Extents = {}
-        for stage in reversed(self.stages):
-            whole = extents_of(stage)[: stage.rank]
-            if stage.name in self.script.kernel.aligned:
-                found[stage.name] = [*sizes, *whole[self.shared :]]
-                continue
-            found[stage.name] = [1] * stage.rank
-            for reader in self.stages:
-                lengths = dict(
-                    zip(reader.all_axes, found.get(reader.name, []) + extents_of(reader)[reader.rank :], strict=False)
-                )
-                subscripts = zip(
-                    *(read.indices for read in reader.reads if read.source.name == stage.name), strict=True
-                )
-                for axis, indices in enumerate(subscripts):
-                    found[stage.name][axis] = max(found[stage.name][axis], min(_reach(indices, lengths), whole[axis]))
-        return found
-
-    def cycles(self, sizes: Sequence[int]) -> float:
-        target, extents = self.script.target, self.extents(sizes)
-        held = sum(prod(extents[stage.name]) * stage.dtype.bytes for stage in self.tiles)
-        slowdown = 1 if held <= target.l1_bytes * 3 // 4 else 1.15 + 2 * max(held / target.l2_bytes - 0.6, 0)
-        task = sum(self._stage_cycles(stage, extents[stage.name], slowdown) for stage in self.stages)
-        tasks = prod(map(parts, self.whole, sizes))
-        filled = prod(self.whole) / (tasks * prod(sizes))
-        # Threads never run in step, so one of them waits for a part of a task at the end.
-        rounds = parts(tasks, self.script.threads) + 0.25 * (self.script.threads > 1)
-        return task * rounds * (1 + filled) / 2
-
-    def _stage_cycles(self, stage: Stage, extents: list[int], slowdown: float) -> float:
-        target, depth = self.script.target, depth_of(stage)
-        if contraction := self.contractions.get(stage.name):
-            rows = extents[contraction.rows[-1]] if contraction.rows else 1
-            in_blocks = extents[-1] < extents_of(stage)[stage.rank - 1]
-            tile = best_micro_kernel(
-                target,
-                self.script.lanes(stage),
-                rows,
-                extents[-1],
-                depth,
-                exact=in_blocks,
-                temporaries=temporary_registers(stage),
-            )
-            panels = prod(extents[axis] for axis in contraction.batch) * extents[-1] * depth * stage.dtype.bytes
-            reload = panels / (target.l2_rate if panels < target.l2_bytes // 4 else target.memory_rate) / 2
-            tensorized = tensorized_tile(self.script, stage, contraction, extents)
-            cycles = tensorized[1] if tensorized else tile.cycles
-            return prod(extents[:-1]) // rows * cycles + reload * (panels > target.l1_bytes // 2)
-        vectors = prod(extents) * depth / target.lanes
-        rows = prod(extents[:-1]) + 4 * prod(extents[:-2])
-        return vectors * self.work[stage.name] / 2 * slowdown + rows * _CYCLES_TO_START_A_ROW + _CYCLES_TO_START_A_STAGE
-
-    def best_sizes(self) -> list[int]:
-        """The best block met while shrinking the axis that costs least each time, or else the outermost one."""
-        found = []
-        for tried in (self.shared, 1):
-            sizes = [1 if axis in self.batch else extent for axis, extent in enumerate(self.whole)]
-            found.append((self.cycles(sizes), sizes))
-            while options := [option for axis in range(self.shared) if (option := self._shrunk(sizes, axis))]:
-                found.append(min(((self.cycles(x), x) for x in options[:tried]), key=lambda pair: pair[0]))
-                sizes = found[-1][1]
-        return min(found, key=lambda pair: pair[0])[1]
-
-    def _shrunk(self, sizes: list[int], axis: int) -> list[int] | None:
-        unit, whole = self.units[axis], self.whole[axis]
-        count = parts(whole, sizes[axis])
-        while sizes[axis] > unit:
-            count += 1 if count < 4 else count // 4 // 2 * 2 or 1
-            if (size := parts(parts(whole, count), unit) * unit) < sizes[axis]:
-                return [*sizes[:axis], size, *sizes[axis + 1 :]]
-        return None
-
-    def factor(self, axis: int, sizes: Sequence[int]) -> IndexLike:
-        """Where rows have a length that is only known at the call, so is the number of them in a block."""
-        aligned = [stage for stage in self.stages if stage.name in self.script.kernel.aligned]
-        row_bytes = sum(
-            (product(x.extent for x in stage.all_axes[self.shared :]) * stage.dtype.bytes for stage in aligned), ZERO
-        )
-        has_rows = any(stage.name in self.contractions for stage in aligned)
-        if has_rows and self.lead.shape[axis].value is None and axis not in self.batch:
-            return parts(min(sizes[axis], _MOST_DYNAMIC_TILES * self.units[axis]), self.units[axis]) * self.units[axis]
-        if row_bytes.value is not None or self.contractions:
-            return sizes[axis]
-        if axis < self.shared - 1:
-            return 1
-        return minimum(maximum((ZERO + self.script.target.l1_bytes) // row_bytes, 1), _MOST_DYNAMIC_ROWS)
-
-
-def _instructions_a_point(stage: Stage, script: Script) -> float:
-    """Those that limit its speed: conditions are settled by cutting loops, and a window's loads are shared."""
-    if isinstance(stage.body, When):
-        inside = stage.body.args[1]
-        in_place = isinstance(inside, Read) and inside.source.name in script.nest.by_name
-        return 0.2 if in_place else 3 + instructions(inside)
-    if (found := contraction_of(stage)) and found.windows:
-        return 0.4 + max(instructions(stage.body), 1)
-    return len(stage.reads) + instructions(stage.body)
-
-
-def _reach(indices: Sequence[Index], lengths: dict[Axis, int]) -> int:
-    """How many values some neighbouring subscripts take over a box with these lengths."""
-    offsets = [index.offset for index in indices]
-    strides = ((indices[0].stride(axis), length) for axis, length in lengths.items())
-    moves = sum((length - 1) * (1 if stride is None else abs(estimate(stride))) for stride, length in strides)
-    return 1 + moves + max(offsets) - min(offsets)

@@ -21,7 +21,7 @@ from einfuse._tensor.patterns import estimate, in_step, is_read_in_place, points
 
 _SHORTEST_RUN = 2 * ALIGNMENT  # bytes; lines are fetched in pairs
 _SHORTEST_FAR_RUN = PAGE // 8  # where each row is in a page of its own, which costs a miss of the TLB
-_STREAMS, _ROWS_AHEAD = 32, 4  # that the hardware prefetcher follows; and that cover the latency of memory
+_TRACKED_PAGES, _ROWS_AHEAD = 32, 4  # that the hardware prefetcher follows; and that cover the latency of memory
 _COPIES = 2  # of a strip that are in cache: an operand, and what is made from it
 _TASKS_A_THREAD = 4
 _FEWEST_POINTS = 1 << 10  # attached stages with fewer are just recomputed
@@ -56,7 +56,7 @@ class Strips:
         length = product(axis.extent for place, axis in enumerate(largest.all_axes) if place not in own)
         steps = [stride_of(address_of(x), largest.axes[own[-1]]) for x in largest.reads if isinstance(x.source, Param)]
         step = element * min(filter(None, steps), default=1)
-        is_far = estimate(shape[last]) * step >= PAGE and estimate(length) > _STREAMS
+        is_far = estimate(shape[last]) * step >= PAGE and estimate(length) > _TRACKED_PAGES
         unit, room = (
             -(-(_SHORTEST_FAR_RUN if is_far else _SHORTEST_RUN) // step),
             int(target.l2_bytes * CACHE_SHARE) // _COPIES // element,
@@ -95,6 +95,12 @@ def _prefetch_rows(script: Script, name: str, common: list[int]) -> None:
     ]
     for tensor, address, dtype in accesses + ([(name, block.store.address, stage.dtype)] if block.store else []):
         stride, is_run = address.stride(row), address.stride(stage.axes[common[-1]]) is ONE
-        if stride and is_run and not address.lookups and (stride * dtype.bytes).hi >= PAGE and row.extent.hi > _STREAMS:
+        if (
+            stride
+            and is_run
+            and not address.lookups
+            and (stride * dtype.bytes).hi >= PAGE
+            and row.extent.hi > _TRACKED_PAGES
+        ):
             for step, offset in itertools.product(range(rows[-1].step.hi), range(0, width, ALIGNMENT // dtype.bytes)):
                 script.add(Prefetch(name, serial[-1].name, tensor, address + stride * (_ROWS_AHEAD + step) + offset))

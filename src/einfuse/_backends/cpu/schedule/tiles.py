@@ -13,6 +13,7 @@ from einfuse._backends.script import (
     parts,
     stride_of,
 )
+from einfuse._cost.loops import INSTRUCTIONS_ACROSS_LANES, LONGEST_SHUFFLED_STRIDE, access_instructions
 from einfuse._cost.micro_kernel import MOST_ROWS, best_micro_kernel, temporary_registers
 from einfuse._cost.units import unit_cycles
 from einfuse._expr.index import Index
@@ -22,12 +23,13 @@ from einfuse._tensor.contraction import Roles, dots_of, is_constant, product_of
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.patterns import instructions, is_long_chain, switch_axes, tested_axes
 
-_LONGEST_UNROLLED_WINDOW = 8
+_LONGEST_UNROLLED_WINDOW = 8  # taps, whose weights stay in registers
 _MOST_ROWS_WITH_POINTERS = 8  # rows a run-time stride apart each take an address register
 _CACHE_WAY, _MOST_ROWS_IN_A_SET = 4096, 6  # rows so many bytes apart share one set of the first-level cache
 _SIDE_IN_ROW_PAIRS = 8  # its 16 accumulators leave room for the operands and their shuffles
 CHAINS = 4  # vectors whose long chains of instructions run side by side
-_TOTALS = 8  # independent sums that keep two pipelines of latency four busy
+_LIGHT_TERM, _LIGHT_BODY = 8, 16  # instructions, below which latency or the loop itself sets the pace
+_SHARE_FOR_A_WINDOW, _MOST_WINDOW_ROWS = 5 / 8, 16  # of the registers, for accumulators; with more, LLVM spills
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,6 @@ def _addresses(script: Script, stage: Stage) -> tuple[list[Index], Index]:
     return [address_of(read) for read in stage.reads if not is_constant(read)], written
 
 
-def _access_cost(stride: int, lanes: int) -> float:
-    return 0.2 if stride == 0 else stride if stride <= 4 else 1.5 * lanes
-
-
 def _reduction_tile(script: Script, stage: Stage, extents: Sequence[int]) -> Tile:
     lanes, (reads, written) = script.lanes(stage), _addresses(script, stage)
     depth, work = prod(extents[stage.rank :]), 1 + instructions(stage.body)
@@ -123,25 +121,29 @@ def _reduction_tile(script: Script, stage: Stage, extents: Sequence[int]) -> Til
     def cost(axis: int) -> float:
         """For each point of the stage."""
         var, vectors = stage.all_axes[axis], parts(extents[axis], lanes) / extents[axis]
-        each = vectors * (work + sum(_access_cost(stride_of(address, var), lanes) for address in reads))
-        finish = 8 if axis >= stage.rank else vectors * _access_cost(stride_of(written, var), lanes)
+        each = vectors * (work + sum(access_instructions(stride_of(address, var), lanes) for address in reads))
+        finish = (
+            INSTRUCTIONS_ACROSS_LANES
+            if axis >= stage.rank
+            else vectors * access_instructions(stride_of(written, var), lanes)
+        )
         return each + finish / depth
 
     vector = min(reversed(range(len(extents))), key=cost)
-    vectors = parts(extents[vector], lanes)
+    vectors, is_light, target = parts(extents[vector], lanes), work < _LIGHT_TERM, script.target
     if vector >= stage.rank:
-        return Tile(vector, lanes * min(vectors, CHAINS if work < 8 or is_long_chain(stage.body) else 2))
+        return Tile(vector, lanes * min(vectors, CHAINS if is_light or is_long_chain(stage.body) else 2))
     if any(stride_of(address, stage.axes[vector]) > 2 for address in reads):
         return Tile(vector, lanes)  # gathers hide any latency, and make long code
     others = [axis for axis in range(stage.rank) if axis != vector and extents[axis] > 1]
-    window = extents[-1] if is_window(stage) else 0
-    if window and others:
-        # Neighbouring outputs share loads; a row of weights stays in registers, and the inputs pass through.
-        room = min(script.target.registers - window - 2, script.target.registers * 5 // 8)
-        return Tile(vector, lanes, others[-1], even_size(extents[others[-1]], max(min(room, 16), 4)))
-    width = min(vectors, _TOTALS if work < 8 else 2)
-    if others and width < 4 and work < 8:
-        return Tile(vector, lanes * width, others[-1], even_size(extents[others[-1]], _TOTALS // 2 // width * 2))
+    if others and is_window(stage):
+        # Neighbouring outputs share loads; a row of weights stays in registers, and the inputs pass through two more.
+        room = min(target.registers - extents[-1] - 2, int(target.registers * _SHARE_FOR_A_WINDOW), _MOST_WINDOW_ROWS)
+        return Tile(vector, lanes, others[-1], even_size(extents[others[-1]], max(room, CHAINS)))
+    accumulators = min(target.fma_rate * target.fma_latency, target.registers // 2)  # to keep every pipeline busy
+    width = min(vectors, accumulators if is_light else 2)
+    if others and is_light and 2 * width < accumulators:
+        return Tile(vector, lanes * width, others[-1], even_size(extents[others[-1]], accumulators // 2 // width * 2))
     return Tile(vector, lanes * width)
 
 
@@ -166,13 +168,13 @@ def _elementwise_tile(script: Script, stages: Sequence[Stage], extents: Sequence
     reads = [address for addresses, _ in accesses for address in addresses]
     contiguous = [axis for axis in free if stride_of(accesses[-1][1], lead.axes[axis]) == 1 and extents[axis] > 1]
     vector = contiguous[-1] if contiguous else free[-1]
-    if not contiguous and work < 16:
+    if not contiguous and work < _LIGHT_BODY:
         return Tile(switches=switches)
-    crossing = [address for address in reads if stride_of(address, lead.axes[vector]) > 4]
+    crossing = [address for address in reads if stride_of(address, lead.axes[vector]) > LONGEST_SHUFFLED_STRIDE]
     for row in reversed(free):
         if extents[row] > 1 and any(stride_of(address, lead.axes[row]) == 1 for address in crossing):
             return Tile(vector, lanes, row, min(lanes, extents[row]), switches)
     vectors = 1
     if not switches and not any(stage.axes[vector] in tested_axes(stage.body) for stage in stages):
-        vectors = CHAINS if any(is_long_chain(stage.body) for stage in stages) else 2 if work < 16 else 1
+        vectors = CHAINS if any(is_long_chain(stage.body) for stage in stages) else 2 if work < _LIGHT_BODY else 1
     return Tile(vector, lanes * vectors, switches=switches)
