@@ -20,6 +20,8 @@ from einfuse._schedule.records import append_records, read_records
 from einfuse._search.machine import LocalMachine, Machines, mismatch
 from einfuse._search.tuner import Tuner, TuningResult, Watcher
 
+Samples = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
 
 def tune(
     source: object,
@@ -29,16 +31,22 @@ def tune(
     target: str = "cpu",
     threads: int | None = None,
     *,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Samples | None = None,
     cluster: str | None = None,
+    precision: str = "highest",
+    tolerance: float | None = None,
 ) -> TuningResult:
     """Search for faster schedules for about `seconds`, and add them to the file `records`.
 
     Pass that file to `einfuse.compile` with the same `source`, `shapes`, `target` and `threads`. The model is timed on
     `inputs`, or else on random ones. `cluster` is the address of a Ray cluster to run the trials on.
+    With a `tolerance` in place of a `precision`, each contraction's is picked so that outputs stay within that share of
+    their largest value. That needs real `inputs`, which may be a list of several.
     After an interrupt, what was found is checked and kept before it is raised again. Another call resumes.
     """
-    result = tune_watched(source, seconds, records, shapes, target, threads, inputs, cluster, lambda *_: None)
+    result = tune_watched(
+        source, seconds, records, shapes, target, threads, inputs, cluster, lambda *_: None, precision, tolerance
+    )
     if result.interrupted:
         raise KeyboardInterrupt
     return result
@@ -51,13 +59,23 @@ def tune_watched(
     shapes: Mapping[str, Sequence[int]] | None,
     target: str,
     threads: int | None,
-    inputs: Mapping[str, Any] | None,
+    inputs: Samples | None,
     cluster: str | None,
     watch: Watcher,
+    precision: str = "highest",
+    tolerance: float | None = None,
 ) -> TuningResult:
-    start, settings, path = time.monotonic(), settings_for(target, threads), records_path(records)
+    start, settings, path = time.monotonic(), settings_for(target, threads, precision=precision), records_path(records)
     if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
         raise InputError(f"seconds must be a positive number, not {seconds!r}")
+    samples = [inputs] if isinstance(inputs, Mapping) else list(inputs or ())
+    if not all(isinstance(sample, Mapping) for sample in samples):
+        raise InputError("inputs must map names to arrays, or be a list of such mappings")
+    if tolerance is not None:
+        if not isinstance(tolerance, numbers.Real) or not 0 < float(tolerance) < 1:
+            raise InputError(f"tolerance must be a number between 0 and 1, not {tolerance!r}")
+        if settings.precision or not samples:
+            raise InputError("a tolerance needs real inputs to measure errors on, and takes the place of a precision")
     if cluster is None and (reason := mismatch(settings.target, settings.threads)):
         raise InputError(f"this machine cannot time kernels for the target {target!r}: {reason}")
     if cluster is not None and importlib.util.find_spec("ray") is None:
@@ -71,11 +89,10 @@ def tune_watched(
             program = opened.load(pinned, {})
         except NeedsValues as need:
             raise UnsupportedError(f"a model whose input values decide its shapes cannot be tuned: {need}") from None
-        feeds = None
-        if inputs is not None:
-            if missing := [feed.name for feed in program.inputs if feed.name not in inputs]:
-                raise InputError(f"the inputs lack {', '.join(map(repr, missing))}; they are {list(inputs)}")
-            feeds = [converted(inputs[x.name], Port(x.name, x.dtype, x.shape)) for x in program.inputs]
+        for sample in samples:
+            if missing := [feed.name for feed in program.inputs if feed.name not in sample]:
+                raise InputError(f"the inputs lack {', '.join(map(repr, missing))}; they are {list(sample)}")
+        feeds = [[converted(one[x.name], Port(x.name, x.dtype, x.shape)) for x in program.inputs] for one in samples]
         append_records(path, [])
         machines: Machines = local
         notes: list[str] = []
@@ -86,6 +103,8 @@ def tune_watched(
                 contextlib.closing(Cluster(cluster, settings.target, settings.threads))
             )
             notes = remote.notes
-        result = Tuner(program, settings, path, earlier, (local, machines), (start, float(seconds)), watch).run(feeds)
+        result = Tuner(program, settings, path, earlier, (local, machines), (start, float(seconds)), watch).run(
+            feeds, tolerance
+        )
         result.notes.extend(notes)
         return result

@@ -3,7 +3,11 @@
 import functools
 import statistics
 import time
+from dataclasses import replace
 
+from einfuse._api.compile import compile_module
+from einfuse._base.precision import Precision, error_between
+from einfuse._build.tuning import Tuning
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, duration
 from einfuse._runtime.peaks import fma_probe
@@ -38,7 +42,20 @@ def measure(subject: Subject, seconds: float) -> Report:
         "flops": flops,
         "fma_peak": peak,
         "share_of_fma_peak": peak and flops / median / peak,
+        "error": _error(subject),
     }
+
+
+def _error(subject: Subject) -> float | None:
+    """Against the highest precision, if the options or the records may have chosen a lower one."""
+    settings = subject.settings
+    if not settings.precision and not settings.tuning.decisions:
+        return None
+    exact = compile_module(
+        subject.source, subject.shapes, replace(settings, precision=Precision.HIGHEST, tuning=Tuning())
+    )
+    feeds = dict(zip((feed.name for feed in subject.executable.plan.feeds), subject.arrays, strict=True))
+    return error_between(subject.executable.run(subject.arrays), list(exact.run(feeds).values()))
 
 
 def show(report: Report) -> None:
@@ -47,3 +64,5 @@ def show(report: Report) -> None:
     rate, peak = amount(report["flops"] / report["seconds"], "FLOP/s"), report["fma_peak"]
     share = f": {report['share_of_fma_peak']:.0%} of the FMA peak, {amount(peak, 'FLOP/s')}" if peak else ""
     print(f"{amount(report['flops'], 'FLOP')} at {rate}{share}.")
+    if report["error"] is not None:
+        print(f"Error against the highest precision: {report['error']:.1e} of the largest output.")

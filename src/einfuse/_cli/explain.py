@@ -68,6 +68,7 @@ def _kernel(subject: Subject, place: int, call: Call) -> Report:
         "bytes": subject.value(call.traffic),
         "nodes": call.origins,
         "boundary": call.boundary,
+        "units": code.units,
         "lines": source_lines(call.origins),
         "stages": with_names(code.stages, dict(call.names)),
         "schedule": with_names(code.schedule, dict(call.names)),
@@ -139,6 +140,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield f"  nodes: {plain(', '.join(kernel['nodes']))}"
         yield from (f"    {plain(origin)}: {plain(text)}" for origin, text in kernel["lines"].items())
         yield f"  ends because: {plain(kernel['boundary'])}"
+        if kernel["units"]:
+            yield f"  matrix units: {', '.join(kernel['units'])}"
         if block := kernel.get("block"):
             held = (
                 f", {block['registers']} registers, {amount(block['spilled_bytes'], 'B')} spilled"

@@ -42,6 +42,7 @@ Target = Annotated[
 ]
 Threads = Annotated[int | None, typer.Option(help="By default, all the cores that this process may use.")]
 Records = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Use what tune recorded here.")]
+Precision = Annotated[str, typer.Option(help="highest; or high or medium, which let float32 products use bfloat16.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
@@ -54,10 +55,11 @@ def run_command(
     target: Target = "cpu",
     threads: Threads = None,
     records: Records = None,
+    precision: Precision = "highest",
     as_json: Json = False,
 ) -> None:
     """Run a model, and print a summary of its outputs and its time."""
-    subject = prepare(model, inputs, shape or [], target, threads, records, [output])
+    subject = prepare(model, inputs, shape or [], target, threads, records, [output], precision=precision)
     report = subject.report() | run.measure(subject, output)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -75,13 +77,14 @@ def bench_command(
     target: Target = "cpu",
     threads: Threads = None,
     records: Records = None,
+    precision: Precision = "highest",
     seconds: Annotated[float, typer.Option(min=0, help="How long to time it for.")] = 2,
     by_kernel: Annotated[bool, typer.Option("--profile", help="Time each kernel, and the barriers.")] = False,
     top: Annotated[int, typer.Option(min=1, help="How many of the slowest kernels the profile lists.")] = 20,
     as_json: Json = False,
 ) -> None:
     """Time a model against the peak of this machine."""
-    subject = prepare(model, inputs, shape or [], target, threads, records, [output])
+    subject = prepare(model, inputs, shape or [], target, threads, records, [output], precision=precision)
     report = subject.report() | bench.measure(subject, seconds)
     if by_kernel:
         report |= profile.measure(subject, seconds)
@@ -105,6 +108,7 @@ def explain_command(
     target: Target = "cpu",
     threads: Threads = None,
     records: Records = None,
+    precision: Precision = "highest",
     kernel: Annotated[int | None, typer.Option(help="Only the kernel of this number.")] = None,
     ir: Annotated[explain.Form | None, typer.Option(help="Print this form of the program.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Time the kernels, and write a page.")] = None,
@@ -113,7 +117,7 @@ def explain_command(
     """Print each kernel: its source nodes, why it ends there, its schedule and its costs."""
     if html and (output or ir or as_json or kernel is not None):
         raise typer.BadParameter("--html takes none of --output, --kernel, --ir and --json")
-    subject = prepare(model, inputs, shape or [], target, threads, records, [output, html])
+    subject = prepare(model, inputs, shape or [], target, threads, records, [output, html], precision=precision)
     if html:
         html.write_text(page_of(subject), "utf-8")
         _introduce(subject.report(), records)
@@ -142,12 +146,21 @@ def export_command(
     target: Target = "cpu",
     threads: Threads = None,
     records: Records = None,
+    precision: Precision = "highest",
     as_json: Json = False,
 ) -> None:
     """Write a model as a C library that needs no Python: code, a header, the weights and an example."""
     check_name(name)
     subject = prepare(
-        model, inputs, shape or [], target, threads, records, [output / file for file in file_names(name)], state or []
+        model,
+        inputs,
+        shape or [],
+        target,
+        threads,
+        records,
+        [output / file for file in file_names(name)],
+        state or [],
+        precision=precision,
     )
     if subject.module._executable is None:
         raise UnsupportedError("the values of this model's inputs decide its shapes, so it has no one code to export")
@@ -172,6 +185,10 @@ def tune_command(
     shape: Shapes = None,
     target: Target = "cpu",
     threads: Threads = None,
+    precision: Precision = "highest",
+    tolerance: Annotated[
+        float | None, typer.Option(help="Pick precisions for outputs within this share of their largest value.")
+    ] = None,
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE.svg", help="Draw the best time against elapsed time.")
@@ -186,7 +203,9 @@ def tune_command(
     shapes, feeds = parse_shapes(shape or []), read_arrays(inputs) if inputs else None
     source, shapes = open_model(model, shapes, feeds, [inputs], [records, output, plot])
     with tune.live_progress(seconds) as watch:
-        result = tune_watched(source, seconds, records, shapes, target, threads, feeds, cluster, watch)
+        result = tune_watched(
+            source, seconds, records, shapes, target, threads, feeds, cluster, watch, precision, tolerance
+        )
     text = json.dumps(dataclasses.asdict(result), indent=2)
     if as_json:
         print(text)

@@ -122,14 +122,15 @@ def prepare(
     records: Path | None = None,
     outputs: Sequence[Path | None] = (),
     state: Sequence[str] = (),
+    precision: str = "highest",
 ) -> Subject:
     shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
-    settings = with_state(settings_for(target, threads, records=records), parse_state(state))
+    settings = with_state(settings_for(target, threads, records=records, precision=precision), parse_state(state))
     source, shapes = open_model(model, shapes, feeds, [inputs, records], outputs)
     with compile_progress() as progress:
         start = time.perf_counter()
         if isinstance(source, str | Path) and is_saved(source):
-            if shapes or records or state or target != "cpu" or threads:
+            if shapes or records or state or target != "cpu" or threads or settings.precision:
                 raise InputError(f"{source} is already compiled, so it takes no options of compiling")
             module = load(source)
             settings = Settings(module._compiled().plan.target, module._compiled().plan.threads)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from einfuse._expr.build import conjuncts, marked
 from einfuse._expr.index import (
+    LARGEST_SIZE,
     ONE,
     ZERO,
     Atom,
@@ -192,7 +193,7 @@ def _once(index: Index) -> bool:
 
 def _clipped(first: Index, last: Index, extent: Index, inside: bool) -> Span:
     length = last - first + 1
-    capacity = extent if length.hi >= extent.hi else minimum(extent, max(length.hi, 0))
+    capacity = extent if length.hi >= min(extent.hi, LARGEST_SIZE) else minimum(extent, max(length.hi, 0))
     if _is_of_sizes(length) and is_nonneg(length) and is_nonneg(extent - length):
         capacity = length
     if not inside:

@@ -14,6 +14,7 @@ from einfuse._build.settings import Settings
 from einfuse._build.tuning import Question, Tuning
 from einfuse._fuse.extract import Instance
 from einfuse._host.ir import HostProgram
+from einfuse._rewrite.precision import TOPIC
 from einfuse._runtime.plan import Plan
 from einfuse._search.machine import LocalMachine
 from einfuse._tensor.ir import Program
@@ -27,6 +28,7 @@ class Graph:
 
     pieces: list[tuple[Program, list[Instance]]] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
+    precisions: list[Question] = field(default_factory=list)  # asked apart, since they change the outputs
 
     @property
     def instances(self) -> list[Instance]:
@@ -36,14 +38,16 @@ class Graph:
 class Builder:
     def __init__(self, program: Program, settings: Settings, machine: LocalMachine) -> None:
         self.program, self.settings, self.machine = program, settings, machine
-        self.link_seconds = 0.0
+        self.link_seconds, self.precisions = 0.0, dict[str, int]()
         self._compiled: dict[tuple[str, Steps], list[Compiled]] = {}
 
     def fuse(self, decisions: dict[str, int | None]) -> Graph:
-        graph = Graph()
-        settings = replace(self.settings, tuning=Tuning({}, decisions, graph.questions))
+        graph, asked = Graph(), list[Question]()
+        settings = replace(self.settings, tuning=Tuning({}, {**self.precisions, **decisions}, asked))
         for piece in split.plain_programs(self.program, settings):
             graph.pieces.append(pipeline.fuse(rewrite(piece, settings), settings))
+        for question in asked:
+            (graph.precisions if question.topic.startswith(TOPIC) else graph.questions).append(question)
         return graph
 
     def link(self, graph: Graph, tuning: Tuning | None = None) -> Built:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from einfuse._schedule.legality import verify
 from einfuse._schedule.nest import Kind, Nest
-from einfuse._schedule.steps import Annotate, ComputeAt, ComputeRoot, ComputeWith, Reorder, Step
+from einfuse._schedule.steps import Annotate, ComputeAt, ComputeRoot, ComputeWith, Reorder, Step, runnable
 from einfuse._search.features import Describer
 from einfuse._search.task import Task
 
@@ -54,6 +54,8 @@ class Space:
         steps = tuple(steps)
         *_, nest = self.trace(steps)
         verify(nest)
+        if any(block.tensorized for block in nest.blocks):
+            runnable(nest, self.task.target)
         placing = Annotate | Reorder | ComputeAt | ComputeWith | ComputeRoot
         structure = tuple(step for step in steps if not isinstance(step, placing))
         features = self._describe(nest)

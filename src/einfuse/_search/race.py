@@ -28,6 +28,7 @@ _FEWEST_TURNS = 5
 _MOST_TURNS = 200
 _WARM_UP_BELOW = 0.03  # seconds; the weights of a longer run do not stay in any cache
 _TOLERANCE = 1e-3  # two builds each have their own rounding errors, which grow from layer to layer
+_TOLERANCE_WHEN_ROUNDED = 3e-2  # another order of sums then rounds some operands the other way
 _SMALL_RUN = 1 << 26  # cycles
 
 
@@ -54,8 +55,8 @@ class Times:
         )
 
 
-def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float) -> list[Times]:
-    """A build `is_right` if it gives the outputs of the first."""
+def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float, is_rounded: bool = False) -> list[Times]:
+    """A build `is_right` if it gives the outputs of the first, or nearly so if the model `is_rounded` to bfloat16."""
     contestants = [runnable(*built) for built in builds]
     right = [True] * len(builds)
     runs: list[list[list[Timings]]] = [[[] for _ in samples] for _ in builds]
@@ -63,7 +64,8 @@ def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float) -> l
         expected = contestants[0].run(feeds, [])
         for place, contestant in enumerate(contestants[1:], 1):
             right[place] &= all(
-                agree(*pair, _TOLERANCE) for pair in zip(contestant.run(feeds, []), expected, strict=True)
+                agree(*pair, _TOLERANCE_WHEN_ROUNDED if is_rounded else _TOLERANCE)
+                for pair in zip(contestant.run(feeds, []), expected, strict=True)
             )
     turn, start = 0, time.perf_counter()
     while turn < _FEWEST_TURNS or (turn < _MOST_TURNS and time.perf_counter() - start < seconds):

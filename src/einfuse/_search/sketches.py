@@ -8,11 +8,14 @@ import random
 from dataclasses import dataclass
 from math import prod
 
+from einfuse._backends.cpu.schedule.inner import tensorize
+from einfuse._backends.cpu.schedule.tiles import tensorized_tile
 from einfuse._backends.script import Loops, Script, address_of, even_size, parts, stride_of
 from einfuse._schedule.nest import Block, Kind, Nest, Site
 from einfuse._schedule.steps import CacheWrite, ComputeAt, Inline, Pack, Rfactor, Step
 from einfuse._search.task import Task
-from einfuse._tensor.contraction import columns_of, is_constant, reduced_reads
+from einfuse._target.units import Unit
+from einfuse._tensor.contraction import columns_of, is_constant, product_of, reduced_reads
 from einfuse._tensor.ir import Stage
 from einfuse._tensor.patterns import has_conditions, instructions, switch_axes
 
@@ -41,12 +44,14 @@ def sites_for(nest: Nest, block: Block) -> list[Site]:
 class _Tiling:
     """`registers` has the innermost tile's length along some axes, the `vector` one last. Each of the `levels`
     outside it has tile lengths by axis, in loop order. If `carried`, a reduction axis is cut between the last two.
+    The innermost tile may be tensorized on a `unit`.
     """
 
     vector: int | None
     registers: dict[int, int]
     levels: list[dict[int, int]]
     carried: tuple[int, int] | None
+    unit: Unit | None
 
 
 def draw_sketch(task: Task, rng: random.Random) -> list[Step]:
@@ -141,6 +146,10 @@ class _Sketch:
                 registers[row] = min(rng.randint(1 + most // count // 3, most // count), extents[row])
             registers.pop(vector, None)
             registers[vector] = count * lanes
+        unit, roles = None, product_of(stage)
+        if roles and (found := tensorized_tile(self.script, stage, roles, extents)) and self.chance(0.85):
+            tile, vector = found[0], roles.column
+            registers, unit = {roles.rows[-1]: tile.rows, vector: tile.width}, tile.unit
         has_reuse = bool(columns_of(stage))
         levels = [{axis: registers.get(axis, 1) for axis in spatial}]
         for _ in range(rng.choice([1, 1, 2] if has_reuse and is_root else [0, 0, 1] if not is_root else [0, 1, 1])):
@@ -150,8 +159,11 @@ class _Sketch:
             levels[kept:] = [dict(rng.sample(list(level.items()), len(level))) for level in levels[kept:]]
         carried = None
         if stage.reducer and len(levels) > 1 and (vector or 0) < stage.rank and self.chance(0.25):
-            carried = stage.rank, self._length(1, extents[stage.rank])
-        return _Tiling(vector, registers, levels, carried)
+            carried = (
+                stage.rank,
+                self._length(unit.words if unit and len(stage.reduce_axes) == 1 else 1, extents[stage.rank]),
+            )
+        return _Tiling(vector, registers, levels, carried, unit)
 
     def _inner(self, loops: Loops, tiling: _Tiling, is_guest: bool) -> None:
         """The loops within the tile that a stage shares with its reductions."""
@@ -166,7 +178,9 @@ class _Sketch:
                 loops.cut(axis, length)
         summed = [axis for axis in range(stage.rank, len(stage.all_axes)) if axis not in registers]
         for axis in summed:
-            if axis == summed[-1] and tiling.vector not in range(stage.rank, len(stage.all_axes)):
+            if axis == summed[-1] and tiling.unit:
+                tensorize(loops, axis, tiling.unit)
+            elif axis == summed[-1] and tiling.vector not in range(stage.rank, len(stage.all_axes)):
                 depth = self.task.extents(stage)[axis]
                 loops.cut(axis, self.rng.choice([1, depth] if depth < 8 else [1, 2, 4]))
                 loops.take(axis, Kind.UNROLL)

@@ -53,7 +53,10 @@ class _Rig:
         block, self.arrays = allocate(sum(room)), dict[str, Array]()
         for place, (param, length) in enumerate(zip(kernel.params, lengths, strict=True)):
             self.arrays[param.name] = np.ndarray(length, param.dtype.numpy, block, sum(room[:place]))
-            self.arrays[param.name][:] = np.resize(np.roll(_noise(param.dtype, positive), 997 * place), length)
+            noise = _noise(param.dtype, positive)
+            if param.dtype is DType.INT32 and "dot_bfloat16" in kernel.text and "checked(" not in kernel.text:
+                noise = np.repeat(_noise(DType.BFLOAT16, positive), 2)[1:-1].view(np.int32)  # words of two terms
+            self.arrays[param.name][:] = np.resize(np.roll(noise, 997 * place), length)
         self.results = [self.arrays[store.param.name] for store in kernel.stores.values()]
         tensors = [
             Constant(x.name, self.arrays[x.name]) if x.constant else Input(x.name, x.shape, x.dtype)

@@ -5,7 +5,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from einfuse._schedule.calls import Call
 from einfuse._schedule.keys import kernel_key, sizes_in
 from einfuse._schedule.records import Record, append_records, for_machine, target_key
 from einfuse._search import decisions
+from einfuse._search.budget import Spent, spend
 from einfuse._search.builds import Builder, Built, Graph
 from einfuse._search.machine import LocalMachine, Machines
 from einfuse._search.race import Feeds, Times, race, sample_feeds
@@ -26,6 +27,7 @@ from einfuse._tensor.ir import Program
 
 # Shares of the budget.
 _FOR_DECISIONS, _FOR_DESCENT, _FOR_A_RACE = 0.25, 0.25, 0.025
+_FOR_PRECISIONS = 0.6
 _FEWEST_ROUNDS = 1  # however short the budget
 _SECONDS_A_FINAL = 0.6
 _WORTH_KEEPING, _WORST_AT_ANY_SIZE = 0.99, 1.03
@@ -45,7 +47,10 @@ class KernelResult:
 
 @dataclass(frozen=True)
 class TuningResult:
-    """Times are of a whole run. `history` has the seconds elapsed and the time expected of a run, round by round."""
+    """Times are of a whole run. `history` has the seconds elapsed and the time expected of a run, round by round.
+
+    With a tolerance, `error` is that on the samples which checked the precisions.
+    """
 
     default_seconds: float
     tuned_seconds: float
@@ -57,6 +62,7 @@ class TuningResult:
     history: list[tuple[float, float]]
     notes: list[str]
     interrupted: bool
+    error: float | None = None
 
 
 Watcher = Callable[[str, int, float], None]  # what is being done, the trials so far, and the expected speed-up
@@ -87,16 +93,22 @@ class Tuner:
     def elapsed(self) -> float:
         return time.monotonic() - self.start
 
-    def run(self, feeds: Feeds | None) -> TuningResult:
+    def run(self, given: Sequence[Feeds], tolerance: float | None = None) -> TuningResult:
         """The first interrupt ends the search, and what it has found is still checked and kept."""
         self._say("compiling")
-        self.default_graph = self.builder.fuse({})
+        self.default_graph, feeds = self.builder.fuse({}), given[0] if given else None
+        spent = self._settle_precisions(given, tolerance)
+        before = self.elapsed if spent else 0
         self.default = self.builder.link(self.default_graph)
-        self.build_seconds = self.elapsed
+        self.build_seconds = self.elapsed - before
         self.samples, self.sizes = zip(
             *self.machines.alone(functools.partial(sample_feeds, self.default, feeds)), strict=True
         )
-        self.decisions = {key: value for key, value in self.earlier.decisions.items() if value is not None}
+        self.decisions = {
+            key: value
+            for key, value in self.earlier.decisions.items()
+            if value is not None and key not in self.builder.precisions
+        }
         with self._interruptible():
             self._decide()
         self._say("profiling")
@@ -108,7 +120,29 @@ class Tuner:
         scheduler = TaskScheduler(self._efforts(graph, decided, profile), self.machines, self.records, self._save)
         with self._interruptible():
             self._search(scheduler, profile.seconds)
-        return self._conclude(scheduler, graph, decided)
+        result = self._conclude(scheduler, graph, decided)
+        if spent is None:
+            return result
+        return replace(result, default_seconds=result.default_seconds * spent.speedup, error=spent.error)
+
+    def _settle_precisions(self, given: Sequence[Feeds], tolerance: float | None) -> Spent | None:
+        """Those of an earlier search stay, unless there is a new tolerance. All that follows builds with them."""
+        asked, spent = self.default_graph.precisions, None
+        if tolerance is None:
+            choice = {x.key: value for x in asked if (value := self.earlier.decisions.get(x.key)) is not None}
+        else:
+            deadline = self.start + _FOR_PRECISIONS * self.seconds
+            spent = spend(tolerance, given, self.builder, asked, self.machines, deadline, self._say)
+            choice, machine = spent.choice, (target_key(self.settings.target), self.settings.threads)
+            self._save([Record("decision", key, *machine, value=value) for key, value in choice.items()])
+            self.notes.append(
+                f"Narrowed {sum(bool(choice[x.key]) for x in asked)} of the {len(asked)} contractions that could gain:"
+                f" {spent.speedup:.2f}x, with an error of {spent.error:.1e} on {spent.samples} other samples."
+            )
+        self.builder.precisions, self.is_rounded = choice, any(choice.get(x.key, x.default) for x in asked)
+        if any(choice.get(x.key, x.default) != x.default for x in asked):
+            self.default_graph = self.builder.fuse({})
+        return spent
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -126,7 +160,7 @@ class Tuner:
         self.statuses.update(record.status for record in records if record.status)
 
     def _race(self, builds: Sequence[Built], share: float) -> list[Times]:
-        return self.machines.alone(functools.partial(race, builds, self.samples, share * self.seconds))
+        return self.machines.alone(functools.partial(race, builds, self.samples, share * self.seconds, self.is_rounded))
 
     def _decide(self) -> None:
         """An earlier search that answered all the questions is not repeated."""

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from einfuse._api.compile import settings_for
 from einfuse._api.fallback import FallbackWarning
 from einfuse._api.torch.runner import Runner
 from einfuse._base.errors import InputError
+from einfuse._base.precision import Precision
 from einfuse._build.settings import Settings
 from einfuse._expr.memo import compiling
 from einfuse._frontends.torch.decompositions import decompositions
@@ -21,6 +23,8 @@ from einfuse._frontends.torch.partition import partition
 from einfuse._frontends.torch.piece import Piece
 
 Function = Callable[..., Any]
+# What `torch.set_float32_matmul_precision` sets for the CPU. Unlike its own getter, this serves the newer settings too.
+_PRECISIONS = {"tf32": Precision.HIGH, "bf16": Precision.MEDIUM}
 _GRADIENTS = "this call needs gradients, so it runs in PyTorch; for inference, call it under torch.no_grad()"
 
 
@@ -47,8 +51,12 @@ def backend(
 
 def _compile(settings: Settings, module: GraphModule, examples: Sequence[Any]) -> Function:
     def wrap(piece: Piece, weights: list[int]) -> Function:
-        runner = Runner(piece, weights, settings)
-        return lambda *args: runner.run(args)
+        @functools.cache
+        def runner(precision: str) -> Runner:
+            return Runner(piece, weights, replace(settings, precision=_PRECISIONS.get(precision, Precision.HIGHEST)))
+
+        # Dynamo does not compile again for every change of the setting, so it is read at each call.
+        return lambda *args: runner(torch.backends.mkldnn.matmul.fp32_precision).run(args)
 
     traced, inputs = torch._guards.TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
     first = len(traced.tokens)  # of the effects, which come before the inputs

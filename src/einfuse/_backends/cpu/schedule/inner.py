@@ -11,6 +11,7 @@ from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack, Tensorize
 from einfuse._schedule.tensorize import unit_for
+from einfuse._target.units import Unit
 from einfuse._tensor.contraction import is_constant, product_of
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions, is_long_chain
@@ -89,8 +90,7 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
         and tile.row is not None
         and unit_for(loops.script.target, stage, stage.axes[tile.row], stage.axes[-1])
     ):
-        loops.script.add(Tensorize(stage.name, loops.cut(last, tile.unit.words)[:-1] + "i"))
-        loops.take(last)
+        tensorize(loops, last, tile.unit)
     elif is_window(stage) and not product_of(stage) and not loops.script.nest[stage.name].hints:
         if tile.row is not None:
             loops.take(tile.row, Kind.UNROLL)
@@ -102,6 +102,14 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
         loops.take(tile.row, Kind.UNROLL)
     if tile.vector is not None:
         loops.take(tile.vector, Kind.VECTOR)
+
+
+def tensorize(loops: Loops, axis: int, unit: Unit) -> None:
+    """The last loops of a reduction axis: over the unit's instructions, and over the words of one."""
+    loops.cut(axis, unit.words)
+    loops.take(axis)
+    assert loops.site is not None
+    loops.script.add(Tensorize(loops.stage, loops.site.loop))
 
 
 def unrolled_steps(stage: Stage, tile: Tile, products: int) -> int:
