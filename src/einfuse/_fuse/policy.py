@@ -9,6 +9,7 @@ from dataclasses import replace
 from math import prod
 
 from einfuse._cost.cycles import CACHE_SHARE, SHARE_OF_AN_OPERAND, SHARE_THAT_STAYS, STREAMS, balance
+from einfuse._cost.units import speed_over_vectors
 from einfuse._expr import build
 from einfuse._expr.index import product
 from einfuse._expr.scalar import Read, Source
@@ -241,11 +242,15 @@ class _Fuser:
             size = prod(estimate(axis.extent) for axis in used) * stage.dtype.bytes
             if len(shared) > len(rows) or not self._has_weights(stage):
                 weights += size // _SHARED_CACHE  # beside a stored product, computed panels may come from further
-            elif prod(estimate(axis.extent, 1) for axis in rows) < balance(self.target) * self.threads:
+            elif prod(estimate(axis.extent, 1) for axis in rows) < self._rows_to_share(stage):
                 return "it has too few rows to share among the threads"
             else:
                 weights += size
         return "the weights would not stay in cache" if weights > self.target.l2_bytes * SHARE_OF_AN_OPERAND else ""
+
+    def _rows_to_share(self, stage: Stage) -> float:
+        """With so many, each thread takes as long to use all the weights as to fetch them."""
+        return balance(self.target) * speed_over_vectors(self.target, stage) * self.threads
 
     def _join_siblings(self) -> None:
         """Element-wise groups of one shape that read the same tensor read it once together."""

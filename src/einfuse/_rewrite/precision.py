@@ -35,7 +35,7 @@ from einfuse._tensor.patterns import estimate
 TOPIC = "precision"
 _BF16, _F32 = DType.BFLOAT16, DType.FLOAT32
 _LARGEST = float.fromhex("0x1.fep127")  # bfloat16
-_WORTHWHILE = 0.85  # of the float32 time
+_WORTHWHILE = 0.7  # of the float32 time; a smaller gain is not worth the error, or sure to be one
 _INSTRUCTIONS_A_PART = 5  # for each vector that is rounded and stored
 _TERMS = {Precision.MEDIUM: [(0, 0)], Precision.HIGH: [(1, 0), (0, 0), (0, 1)]}  # each shares an operand with the last
 Parts = Callable[[Expr], list[Expr]]

@@ -48,7 +48,7 @@ def schedule_cluster(script: Script, names: Sequence[str], loops: Loops, extents
         made = pack_panels(script, name, roles, tile, prod(whole[axis] for axis in roles.rows))
         if not roles.has_weights:
             packs += made
-        elif extents[roles.column] < whole[roles.column]:
+        elif tile.unit or extents[roles.column] < whole[roles.column]:
             weights[name] = made
     for make in (cut_vector, open_tiles) if products else (open_tiles, cut_vector):
         make(loops, tile)
