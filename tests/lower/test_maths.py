@@ -240,6 +240,23 @@ def test_casts(source, target, width):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_a_rounded_quotient_by_a_constant_is_exact_at_every_tie(target):
+    divisors = np.float32([*np.random.default_rng(0).uniform(1e-3, 3, 12), 0.1, 1 / 255, 2 - 2**-23, 3e-18, 7e17])
+    ties = (np.arange(-600, 600, dtype=np.float32) / 2 * divisors[:, None]).view(np.int32)
+    x = np.concatenate(
+        [(ties[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32).ravel(), edge_values(DType.FLOAT32)]
+    )
+    functions = {
+        f"y{n}": lambda a, d=d: build.apply("round", build.apply("div", a, float(d))) for n, d in enumerate(divisors)
+    }
+    for divisor, actual in zip(divisors, evaluate(functions, [x], target, 16).values(), strict=True):
+        with np.errstate(all="ignore"):
+            expected = np.rint(x / divisor)
+        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_half_survives_a_round_trip_and_every_tie_goes_to_even(target):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     singles = evaluate({"y": lambda a: build.cast(a, DType.FLOAT32)}, [halves], target, 16)["y"]

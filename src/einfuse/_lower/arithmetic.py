@@ -4,6 +4,8 @@
 later fuses within a body, so an expression is rounded alike in every stage and tile that computes it.
 """
 
+import math
+
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.build import apply, cast
@@ -15,9 +17,9 @@ from einfuse._target.units import Unit, vector_unit
 
 
 class Arithmetic(Mapper):
-    def __init__(self, inlines_functions: bool, units: tuple[Unit, ...] = ()) -> None:
+    def __init__(self, inlines_functions: bool, units: tuple[Unit, ...] = (), has_fma: bool = False) -> None:
         super().__init__({})
-        self._units = units
+        self._units, self._has_fma = units, has_fma
         self._functions = maths.INLINE if inlines_functions else {}
 
     def op(self, node: Op, args: list[Expr]) -> Expr:
@@ -39,6 +41,8 @@ class Arithmetic(Mapper):
         # In `a * b - max(a * b)` both products must be rounded alike, however the difference is spelt.
         if name == "add" and not any(map(_is_negation, args)):
             return fused_add(*args)
+        if name == "round" and self._has_fma:
+            args = [_without_division(args[0])]
         result = apply(name, *args)
         if isinstance(result, Op) and result.name == name and name in self._functions:
             return self._functions[name](*result.args)
@@ -55,6 +59,20 @@ def fused_add(a: Expr, b: Expr) -> Expr:
             is_bare = isinstance(start, Const) and not start.value
             return Dot(x, y, other if is_bare else fused_add(other, start), product.unit)
     return apply("add", a, b)
+
+
+def _without_division(value: Expr) -> Expr:
+    """A quotient that is about to be rounded, as in quantising, as a product corrected by its remainder.
+
+    The result is the division's own, except among subnormals, which round to 0 all the same.
+    """
+    match value:
+        case Op(name="div", args=(x, Const(value=divisor)), dtype=DType.FLOAT32) if 2.0**-60 < divisor < 2.0**60:
+            inverse = apply("div", 1, value.args[1])
+            guess = apply("mul", x, inverse)
+            corrected = apply("fma", apply("fma", guess, divisor, apply("neg", x)), apply("neg", inverse), guess)
+            return build.select(apply("lt", apply("abs", guess), math.inf), corrected, guess)
+    return value
 
 
 def _is_negation(value: Expr) -> bool:

@@ -109,7 +109,10 @@ class _Lowering:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self.nest, self.target, self.lanes = nest, target, target.lanes
-        self.scratch_bytes, self._arithmetic = ZERO, Arithmetic(inlines_functions=True, units=target.units)
+        self.scratch_bytes, self._arithmetic = (
+            ZERO,
+            Arithmetic(inlines_functions=True, units=target.units, has_fma=target.has_fma),
+        )
         self._cuts_left = 0
         self._deepest_site = dict.fromkeys(nest.by_name, -1)
         for site in (block.site for block in nest.blocks if block.site is not None):
