@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.report import Column, Report, Row, decimal, milliseconds, percent
-from einfuse._api.compile import compile_module, settings_for
 from einfuse._cli.profile import measure
-from einfuse._cli.subject import Subject
+from einfuse._cli.subject import prepare
 from einfuse._runtime import peaks
 
 _SECONDS = 0.5
@@ -29,14 +28,10 @@ def run(report: Report, paths: Sequence[Path], threads: int) -> None:
 
 def _row(path: Path, threads: int) -> Row:
     """Cycles become seconds by the rate at which the host does multiply-adds just then."""
-    feeds, settings = dict(np.load(path.with_suffix(".npz"))), settings_for("cpu", threads)
-    shapes = {name: array.shape for name, array in feeds.items()}
-    module = compile_module(path, shapes, settings)
-    executable = module._compiled()
-    subject = Subject(
-        path, shapes, settings, module, executable, [feeds[x.name] for x in executable.plan.feeds], False, 0
-    )
-    kernels, target = measure(subject, _SECONDS)["kernels"], settings.target
+    inputs = path.with_suffix(".npz")
+    shapes = [f"{name}={'x'.join(map(str, array.shape))}" for name, array in np.load(inputs).items()]
+    subject = prepare(str(path), inputs, shapes, "cpu", threads)
+    kernels, target = measure(subject, _SECONDS)["kernels"], subject.settings.target
     cycles_a_second = peaks.fma_probe(threads).rate(_SECONDS / 10) / (2 * target.lanes * target.fma_rate)
     predicted = np.array([kernel["predicted_cycles"] for kernel in kernels]) / cycles_a_second
     measured = np.array([kernel["seconds"] for kernel in kernels])

@@ -120,3 +120,26 @@ def test_no_scores_are_stored(target, tokens):
     (instance,) = fuse(program, settings)[1]
     for variant in backend_for(settings.target).schedules(instance.kernel, 2):
         assert sum(block.site is None for block in replay(instance.kernel, variant.steps, settings.target).blocks) == 1
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("float", "cpu"), ("float16", "cuda:sm_90")])
+def test_the_operator_with_shared_heads(dtype, target):
+    graph = f"""({dtype}[1,4,1100,16] q, {dtype}[1,2,1100,16] k, {dtype}[1,2,1100,16] v) => ({dtype}[1,4,1100,16] y) {{
+        y = Attention<is_causal=1, scale=0.5>(q, k, v) }}"""
+    model, feeds = onnx_model(graph), noise(q=(1, 4, 1100, 16), k=(1, 2, 1100, 16), v=(1, 2, 1100, 16))
+    model.opset_import[0].version, feeds = 23, {name: np.float16(x) for name, x in feeds.items()}
+    program = rewrite(open_source(model).load({}, {}), settings_for(target, 1))
+    assert "scaled_sum of skippable" in repr(program)
+    wanted = judged({name: x[0].repeat(4 // x.shape[1], 0) for name, x in feeds.items()}, "causal")
+    actual = interpret(program, {name: x.astype(program.inputs[0].dtype.numpy) for name, x in feeds.items()})["y"]
+    np.testing.assert_allclose(actual[0], wanted, atol=2e-5 if dtype == "float" else 2e-2)
+
+
+@pytest.mark.parametrize(("below", "above", "is_band"), [(300, 0, True), (40, 7, True), (300, 0, False)])
+def test_a_constant_mask_is_recognised(below, above, is_band):
+    seen, feeds = np.triu(np.tril(np.ones((200, 230), bool), above), -below), noise(s=(200, 230), v=(230, 8))
+    seen[100, 200] = not is_band
+    mask = np.where(seen, np.float32(0), np.float32(-np.inf))
+    y = ops.softmax(ops.input("s", mask.shape) + mask) @ ops.input("v", (230, 8))
+    assert ("skippable" in repr(rewritten(y))) == is_band
+    np.testing.assert_allclose(einfuse.compile(y)(*feeds.values()), softmax(feeds["s"] + mask) @ feeds["v"], atol=1e-5)

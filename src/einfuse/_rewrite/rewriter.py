@@ -7,13 +7,11 @@ Stages are made by `define`, which keeps them in normal form: no unit axes, no a
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from einfuse._base.errors import InputError
-from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod, Var, is_within, product
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, Source, postorder, reads_in
+from einfuse._rewrite.tables import band, progression
 from einfuse._tensor.elements import read_tensor
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import (
@@ -142,7 +140,7 @@ class Rewriter:
         key = (new_axes, new_reduce, reducer, body)
         if key not in self._known:
             folded = _folded(stage)
-            self._known[key] = progression(folded) or whole(folded)
+            self._known[key] = formula(folded) or whole(folded)
         return self._known[key]
 
     def read(self, source: Source, indices: tuple[Index, ...]) -> Expr:
@@ -197,21 +195,11 @@ def whole(tensor: Tensor) -> Form:
     return Form(axes, tensor[indices_of(axes)])
 
 
-def progression(constant: Tensor) -> Form | None:
-    """`[3, 5, 7, 9]` -> `3 + 2 * i`, so that gathering by such a table is a plain strided read."""
-    if not (isinstance(constant, Constant) and constant.dtype.is_signed and 1 < constant.array.size <= _SMALL_CONSTANT):
-        return None
-    if constant.dtype.bits == 8:
-        return None  # weights, which must stay bytes
-    array, axes = constant.array, make_axes(constant.shape)
-    first = int(array.flat[0])
-    steps = [int(array.take(min(1, n - 1), axis).flat[0]) - first for axis, n in enumerate(array.shape)]
-    if max(map(abs, [first, *steps])) > 1 << 31:
-        return None
-    if not np.array_equal(array, first + np.tensordot(steps, np.indices(array.shape), 1)):
-        return None
-    index = sum((axis.index * step for axis, step in zip(axes, steps, strict=True)), ZERO) + first
-    return Form(axes, build.cast(build.index_value(index), constant.dtype))
+def formula(tensor: Tensor) -> Form | None:
+    """A constant as arithmetic on its indices, if it is that regular."""
+    axes = make_axes(tensor.shape)
+    value = (progression(tensor, axes) or band(tensor, axes)) if isinstance(tensor, Constant) else None
+    return None if value is None else Form(axes, value)
 
 
 def _can_ignore(axis: Axis, body: Expr) -> bool:

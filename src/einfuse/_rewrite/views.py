@@ -4,7 +4,7 @@ from einfuse._expr import build
 from einfuse._expr.index import ONE, ZERO, Index, Var
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Const, Expr, Op, Read
-from einfuse._rewrite.rewriter import Form, Rewriter, progression
+from einfuse._rewrite.rewriter import Form, Rewriter, formula
 from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.elements import read_tensor
 from einfuse._tensor.ir import Program, Reducer, Stage
@@ -15,7 +15,7 @@ _MOST_ATOMS_IN_A_VIEW = 64
 def compose_views(program: Program) -> Program:
     """Leaves no stage that only moves or repeats data, except where an output needs one."""
     rewriter = Rewriter(program)
-    rewriter.forms.update((tensor, form) for tensor in program.tensors if (form := progression(tensor)))
+    rewriter.forms.update((tensor, form) for tensor in program.tensors if (form := formula(tensor)))
 
     def rule(_: Stage, stage: Stage) -> Form:
         units: dict[Var, Index] = {axis: ZERO for axis in stage.all_axes if axis.extent is ONE}

@@ -17,6 +17,7 @@ from einfuse._expr.scalar import Expr, Source
 from einfuse._rewrite.attention.masks import Mask, mask_of
 from einfuse._rewrite.attention.pattern import WeightedSoftmax, find_softmaxes
 from einfuse._rewrite.rewriter import Form, Rewriter
+from einfuse._rewrite.tables import SHORTEST_BAND
 from einfuse._tensor.elements import read_tensor
 from einfuse._tensor.ir import Decide, Program, Reducer, Stage, indices_of
 from einfuse._tensor.patterns import instructions
@@ -24,7 +25,6 @@ from einfuse._tensor.patterns import instructions
 _BLOCKS_TO_REPAY = 2  # with fewer, whole rows stay near enough
 _CHEAP_MASK = 8  # instructions
 _KEYS_A_STEP = 16  # blocks are whole vectors long
-_FEWEST_KEYS_TO_SKIP = 192  # in shorter rows, loops of unknown length cost more than they save
 
 
 def use_online_softmax(program: Program, keys_a_block: int, decide: Decide) -> Program:
@@ -68,11 +68,7 @@ class _Blocks:
     def sums(self) -> tuple[Expr, Expr]:
         """Of the terms times the values, and of the terms alone."""
         softmax, outer, key = self.softmax, self.outer, self.key
-        mask = (
-            mask_of(softmax.logit, softmax.key)
-            if softmax.key.extent.hi >= _FEWEST_KEYS_TO_SKIP
-            else Mask(softmax.logit)
-        )
+        mask = mask_of(softmax.logit, softmax.key) if softmax.key.extent.hi >= SHORTEST_BAND else Mask(softmax.logit)
         at_key, (seen, reached) = Mapper({softmax.key: self.position}, self._read), self._unmasked(mask)
         is_new = build.nonneg(self.position - self.start)
         logits = self._define("logits", [*outer, key], build.select(is_new, at_key.expr(mask.logit), -math.inf))
@@ -80,7 +76,9 @@ class _Blocks:
         top = apply("max", greatest, LOWEST)
         terms = self._define("terms", [*outer, key], apply("decay", apply("sub", logits, top)))
         total = self._define("total", outer, build.skippable(seen, terms), Reducer.SUM)
-        product = build.skippable(seen, apply("mul", terms, at_key.expr(softmax.value)))
+        product = build.skippable(
+            seen, apply("mul", build.cast(build.cast(terms, softmax.stored), terms.dtype), at_key.expr(softmax.value))
+        )
         sums = self._define("sums", [*outer, softmax.column], product, Reducer.SUM)
         if self.block.extent is ONE:
             return sums, total

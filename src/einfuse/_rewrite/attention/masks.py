@@ -44,6 +44,9 @@ def _mask(logit: Expr, key: Axis) -> Mask:
                 value = (build.when if isinstance(logit, When) else build.select)(condition, inner.logit, -math.inf)
                 hides = inner.may_hide_more or len(claims) < len(parts)
                 return Mask(value, claims + inner.claims, inner.was_finite or b.value > -math.inf, hides)
+        case Op(name="cast", args=(value,)) if value.dtype.is_float:
+            if (mask := _mask(value, key)).claims:
+                return replace(mask, logit=build.cast(mask.logit, logit.dtype))
         case Op(name="add", args=sides):
             for side, score in (sides, sides[::-1]):
                 if (mask := _mask(side, key)).claims:
@@ -62,6 +65,8 @@ def _negated(condition: Expr) -> Expr:
             return _negated(inlined(condition))
         case Op(name="select", args=(a, Const(value=True), Const(value=False))):
             return _negated(a)
+        case Op(name="select", args=(a, Const(value=False), Const(value=True))):
+            return a
         case Op(name="or", args=(a, b)):
             return build.apply("and", _negated(a), _negated(b))
     return build.apply("not", condition)
@@ -73,6 +78,8 @@ def _conjuncts(condition: Expr) -> list[Expr]:
             return _conjuncts(inlined(condition))
         case Op(name="and", args=(a, b)) | Op(name="select", args=(a, b, Const(value=False))):
             return _conjuncts(a) + _conjuncts(b)
+        case Op(name="select", args=(a, Const(value=False), Const(value=True))):
+            return _conjuncts(_negated(a))
     return [] if condition is build.TRUE else [condition]
 
 

@@ -10,8 +10,8 @@ from einfuse._expr.index import Axis, Index
 from einfuse._expr.mapper import Mapper, ReadRule
 from einfuse._expr.scalar import Const, Expr, Op, Read, Source, reads_in
 from einfuse._rewrite.affine import inlined
-from einfuse._tensor.contraction import contraction_of
-from einfuse._tensor.ir import Program, Reducer, Stage, Tensor, ancestors, tensor_of
+from einfuse._tensor.contraction import contraction_of, unwidened
+from einfuse._tensor.ir import Program, Reducer, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import consumers_of
 
 _DEPTH = 8  # stages from the weighted sum back to the first scores
@@ -30,6 +30,7 @@ class WeightedSoftmax:
     rows: tuple[Axis, ...]
     column: Axis
     value: Expr
+    stored: DType  # the type to which the weights are rounded
     weight: Expr
     term: Read
     total: Read
@@ -90,63 +91,93 @@ def _match(
     stage: Stage, factor: Expr, value: Expr, consumers: Mapping[Tensor, list[Tensor]], order: Sequence[Tensor]
 ) -> WeightedSoftmax | None:
     (key,), columns = stage.reduce_axes, [axis for axis in stage.axes if axis not in factor.vars]
-    if len(columns) != 1 or not isinstance(factor, Read):
+    stored, plane = unwidened(factor), {*stage.all_axes} - {*columns}
+    if len(columns) != 1 or not isinstance(stored, Read):
         return None
-    weight = _opened(factor)
-    match weight:
-        case Op(name="select", args=(Op(name="ne", args=(a, b)), Const(value=0), c)) if a is b is c:
-            weight, clears_nan = c, True
-        case _:
-            weight, clears_nan = factor if _is_op(weight, "exp") else weight, False
-    moving = [arg for arg in weight.args if key in arg.vars] if _is_op(weight, "mul", "div") else [weight]
-    term = moving[0]
-    if len(moving) > 1 or not isinstance(term, Read) or (_is_op(weight, "div") and term is not weight.args[0]):
+    weight, clears_nan = _without_nan_test(stored if _is_op(_opened(stored), "exp") else _opened(stored))
+    weight = _unrounded(weight, key)
+    if (term := _scaled_read(weight, key)) is None or not _covers(term, plane):
         return None
     match _opened(term):
         case Op(name="exp", args=(Op(name="sub", args=(logit, shift)),)) if key not in shift.vars:
-            shift = _opened(shift)
+            greatest, is_safe = _without_inf_test(_opened(shift))
         case _:
             return None
-    match shift:
-        case Op(name="select", args=(Op(name="eq", args=(a, Const(value=low))), Const(value=0), b)) if a is b:
-            greatest, is_safe = a if low == -math.inf else shift, True
-        case _:
-            greatest, is_safe = shift, False
-    terms = tensor_of(term)
-    totals = [x for x in consumers[terms] if isinstance(x, Stage) and x.reducer and x is not stage]
-    if _reduced(greatest, key, Reducer.MAX_ANY, Reducer.MAX) is not logit or len(totals) != 1:
+    if not isinstance(greatest, Read) or _reduced(greatest, key, Reducer.MAX_ANY, Reducer.MAX) is not logit:
         return None
-    own = totals[0].body
-    plane = {*stage.all_axes} - {*columns}
-    if not isinstance(own, Read) or not _covers(term, plane):
+    if (total := _total_of(term, key, [x for x in consumers[tensor_of(term)] if x is not stage])) is None:
         return None
-    place = {index.atom: at for index, at in zip(own.indices, term.indices, strict=True)}
-    total = Read(totals[0], tuple(place.get(axis, key.index) for axis in totals[0].axes))
-    if _reduced(total, key, Reducer.SUM) is not term or key in total.vars:
-        return None
+    denominator = tensor_of(total)
 
     def through_total(source: Source, indices: tuple[Index, ...]) -> Expr:
-        read = Read(source, indices)
-        follows = isinstance(source, Stage) and source.reducer is None and totals[0] in source.operands
-        return inlined(read) if follows else read
+        follows = isinstance(source, Stage) and source.reducer is None and denominator in source.operands
+        return inlined(Read(source, indices)) if follows else Read(source, indices)
 
-    weight = Mapper({}, through_total).expr(weight)
-    inside = _private(stage, totals[0], consumers)
-    assert isinstance(greatest, Read)
-    is_later = order.index(totals[0]) > order.index(stage)
-    needed = {terms, tensor_of(greatest), tensor_of(factor), *totals}
-    others = {tensor_of(read) for read in reads_in(weight) + reads_in(value) if read is not term and read is not total}
-    if not needed <= inside | {totals[0]} or (not is_later and not set(consumers[totals[0]]) <= inside):
+    weight, private = Mapper({}, through_total).expr(weight), _private([stage, denominator], consumers)
+    replaced = set(map(tensor_of, (term, greatest, stored, total)))
+    others = {tensor_of(read) for read in reads_in(weight) + reads_in(value) if read not in (term, total)}
+    # What reads the denominator is rewritten too, unless it comes before the weighted sum.
+    is_total_free = order.index(denominator) > order.index(stage) or private.issuperset(consumers[denominator])
+    if (
+        not (replaced <= private and is_total_free)
+        or others & replaced
+        or (clears_nan and total not in reads_in(weight))
+    ):
         return None
-    if others & needed or (clears_nan and total not in reads_in(weight)):
-        return None
-    scores = _scores(logit, inside, plane)
-    stages = [x for x in ancestors([stage], lambda x: x not in needed | scores | {stage}) if x in needed | scores]
-    origins = tuple(dict.fromkeys(name for x in (*stages, stage) if isinstance(x, Stage) for name in x.origins))
+    scores = _scores(logit, private, plane)
+    sources = [x for x in order if isinstance(x, Stage) and (x in replaced or x in scores or x is stage)]
+    origins = tuple(dict.fromkeys(name for source in sources for name in source.origins))
     rows = tuple(axis for axis in stage.axes if axis not in columns)
-    return WeightedSoftmax(
-        stage, rows, columns[0], value, weight, term, total, logit, frozenset(scores), is_safe, clears_nan, origins
-    )
+    parts = weight, term, total, logit, frozenset(scores), is_safe, clears_nan
+    return WeightedSoftmax(stage, rows, columns[0], value, stored.dtype, *parts, origins)
+
+
+def _unrounded(weight: Expr, key: Axis) -> Expr:
+    """With the products that change with the key in float32, where they were halves."""
+    if isinstance(weight, Op) and weight.name in ("cast", "mul", "div", "select") and key in weight.vars:
+        args = [_unrounded(arg, key) for arg in weight.args]
+        if weight.name != "cast" or not weight.dtype.is_half:
+            return build.rebuild(weight, args)
+        return build.cast(args[0], DType.FLOAT32)
+    return build.cast(weight, DType.FLOAT32) if weight.dtype.is_half else weight
+
+
+def _without_nan_test(weight: Expr) -> tuple[Expr, bool]:
+    match weight:
+        case Op(name="select", args=(Op(name="ne", args=(a, b)), Const(value=0), c)) if a is b is c:
+            return c, True
+    return weight, False
+
+
+def _without_inf_test(shift: Expr) -> tuple[Expr, bool]:
+    match shift:
+        case Op(name="select", args=(Op(name="eq", args=(a, Const(value=low))), Const(value=0), b)) if a is b:
+            return (a, True) if low == -math.inf else (shift, False)
+    return shift, False
+
+
+def _scaled_read(weight: Expr, key: Axis) -> Read | None:
+    """The one read that changes with the key, if the weight is a multiple of it."""
+    match weight:
+        case Read():
+            return weight
+        case Op(name="mul", args=(a, b)) if (key in a.vars) != (key in b.vars):
+            return _scaled_read(a if key in a.vars else b, key)
+        case Op(name="div", args=(a, b)) if key not in b.vars:
+            return _scaled_read(a, key)
+        case Op(name="select", args=(test, a, Const(value=0)) | (test, Const(value=0), a)) if key not in test.vars:
+            return _scaled_read(a, key)
+    return None
+
+
+def _total_of(term: Read, key: Axis, readers: Sequence[Tensor]) -> Read | None:
+    """The sum of the term over all the keys, if that is the one reduction among its readers."""
+    match [reader for reader in readers if isinstance(reader, Stage) and reader.reducer]:
+        case [Stage(body=Read() as own) as stage]:
+            place = {index.atom: at for index, at in zip(own.indices, term.indices, strict=True)}
+            total = Read(stage, tuple(place.get(axis, key.index) for axis in stage.axes))
+            return total if _reduced(total, key, Reducer.SUM) is term and key not in total.vars else None
+    return None
 
 
 def _covers(read: Read, axes: set[Axis]) -> bool:
@@ -157,9 +188,9 @@ def _covers(read: Read, axes: set[Axis]) -> bool:
     )
 
 
-def _private(stage: Stage, total: Stage, consumers: Mapping[Tensor, list[Tensor]]) -> set[Tensor]:
-    """The stages near these two that nothing else needs."""
-    inside: set[Tensor] = {stage, total}
+def _private(readers: Sequence[Tensor], consumers: Mapping[Tensor, list[Tensor]]) -> set[Tensor]:
+    """The stages near these that nothing else needs."""
+    inside = set(readers)
     for _ in range(_DEPTH):
         operands = {operand for tensor in inside for operand in tensor.operands if isinstance(operand, Stage)}
         inside |= {operand for operand in operands if inside.issuperset(consumers[operand])}
