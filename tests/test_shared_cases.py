@@ -15,6 +15,7 @@ if not SHARED.is_dir():
 CHECKER = shared_module("check_einstein.py")
 EINSTEIN = {case["name"]: case for case in map(json.loads, (SHARED / "cases/einstein.jsonl").read_text().splitlines())}
 FUSION, REPORTS = shared_module("cases/fusion.py").CASES, shared_module("cases/reports.py").CASES
+EXPORTS = shared_module("cases/exports.py").CASES
 
 
 def judge(name):
@@ -61,6 +62,14 @@ def test_reported_fault(name):
     for key, wanted in expected.items():
         np.testing.assert_allclose(actual[key], wanted, rtol=1e-4, atol=1e-5, strict=True)
         np.testing.assert_array_equal(np.signbit(actual[key][wanted == 0]), np.signbit(wanted[wanted == 0]))
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_exported_model(name):
+    model, feeds = EXPORTS[name].build()
+    expected, session = onnx_runtime(model)(feeds), einfuse.InferenceSession(model.SerializeToString())
+    assert_close(einfuse.compile(model).run(feeds), expected)
+    assert_close(dict(zip(expected, session.run(None, feeds), strict=True)), expected)
 
 
 def test_nasnet():

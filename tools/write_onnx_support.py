@@ -6,27 +6,22 @@ import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
-from einfuse._base.dtypes import DType
-
 ROOT = Path(__file__).resolve().parents[1]
-TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType}
 PAGE = """\
 # ONNX operators
 
 `python tools/write_onnx_support.py` writes this page from a run of the node tests of onnx {version}.
 
-Of the {plain:,} tests whose inputs and outputs are plain tensors of [einfuse's types](onnx.md), {passed:,} pass
-({share:.1%}), and the rest are refused as unsupported. Of the {other} with other types, {other_refused} are refused.
-None gives a wrong value. A test counts for each operator in its graph, unless it is the expansion of a function.
+Of the {total:,} tests, {passed:,} pass ({share:.1%}), and the rest are refused as unsupported. None gives a wrong value.
+A test counts for each operator in its graph, unless it is the expansion of a function.
 
-| Operator | Pass | Refused | Refused for their types |
-|---|---|---|---|
+| Operator | Pass | Refused |
+|---|---|---|
 {rows}
 """
 
@@ -50,29 +45,20 @@ def passing() -> set[str]:
     return {name.partition("[")[2].partition("-")[0] for name in names} - refused
 
 
-def is_plain(case: Any) -> bool:
-    graph = case.model.graph
-    return all(value.type.tensor_type.elem_type in TYPES for value in (*graph.input, *graph.output))
-
-
 def main() -> None:
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
-    passed, counts = passing(), defaultdict[str, list[int]](lambda: [0, 0, 0])
+    passed, counts = passing(), defaultdict[str, list[int]](lambda: [0, 0])
     for case in cases:
-        column = 0 if case.name in passed else 1 if is_plain(case) else 2
+        column = case.name not in passed
         for operator in {node.op_type for node in case.model.graph.node if "_expanded" not in case.name}:
             counts[operator][column] += 1
-    plain = {case.name for case in cases if is_plain(case)}
-    others = {case.name for case in cases} - plain
     rows = [f"| {name} | {' | '.join(str(count or '') for count in counts[name])} |" for name in sorted(counts)]
     page = PAGE.format(
         version=onnx.__version__,
-        plain=len(plain),
-        passed=len(plain & passed),
-        share=len(plain & passed) / len(plain),
-        other=len(others),
-        other_refused=len(others - passed),
+        total=len(cases),
+        passed=len(passed),
+        share=len(passed) / len(cases),
         rows="\n".join(rows),
     )
     (ROOT / "docs/onnx-operators.md").write_text(page)

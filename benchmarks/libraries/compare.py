@@ -16,6 +16,7 @@ from benchmarks.engines import Array, Feeds, WrongOutput, checked_error
 from benchmarks.libraries.trial import Trial
 from benchmarks.report import Column, Report, Row, ratio
 
+_FLOOR = 0.01  # of a magnitude: about 90 dB below a full-scale tone
 _SPREAD = 2  # how many times as far from ONNX Runtime as its own unoptimised run
 
 
@@ -30,15 +31,17 @@ def _trial(name: str, folder: Path, engine: str, is_kept: bool = True) -> Trial:
 
 
 def _distance(a: Array, b: Array) -> float:
-    return float(np.linalg.norm(a - b) / np.linalg.norm(b)) if a.shape == b.shape else np.inf
+    """Between spectrograms: the mean, in decibels."""
+    return float(np.abs(20 * np.log10((a + _FLOOR) / (b + _FLOOR))).mean()) if a.shape == b.shape else np.inf
 
 
 def _verdict(name: str, folder: Path) -> str:
     wanted, found = _trial(name, folder, "ort").results, _trial(name, folder, "einfuse", is_kept=False).results
     if "spectrogram" in wanted:
-        own = _trial(name, folder, "unoptimised").results
-        ours, theirs = (_distance(x["spectrogram"], wanted["spectrogram"]) for x in (found, own))
-        text = f"spectrograms {ours:.1e} apart, and {theirs:.1e} unoptimised"
+        # ONNX Runtime finds nothing to optimise in the quantised file, so the float file gives the yardstick.
+        own = (_trial("kokoro", folder, engine).results["spectrogram"] for engine in ("unoptimised", "ort"))
+        ours, theirs = _distance(found["spectrogram"], wanted["spectrogram"]), _distance(*own)
+        text = f"spectrograms {ours:.1f} dB apart, and ONNX Runtime's own {theirs:.1f} dB"
         if not ours <= _SPREAD * theirs < np.inf:
             raise WrongOutput(text)
         return text

@@ -65,3 +65,11 @@ def test_a_signal_of_two_axes():
     y = einfuse.compile(onnx_model(graph, step=np.array(4), length=np.array(16)))(x)
     wanted = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x, 16, 1)[:, ::4])
     np.testing.assert_allclose(y @ np.array([1, 1j]), wanted, atol=1e-5)
+
+
+def test_real_and_empty_bins_have_a_phase_as_exporters_compute_it():
+    module = einfuse.compile(onnx_model("(float[n,4,1] x) => (float[n,3,2] y) { y = DFT<onesided=1>(x) }"))
+    y = module(np.float32([[-3, 1, -3, 1], [0, 0, 0, 0]])[..., None])
+    assert (y[..., 1] > 0).tolist() == [[True, False, True], [False] * 3]
+    assert y[0, 1, 0] > 0 and not y[1].any()
+    np.testing.assert_allclose(y[0], [[-4, 0], [0, 0], [-8, 0]], atol=1e-10)

@@ -3,12 +3,32 @@
 import numpy as np
 
 from einfuse._base.errors import ProgramError
+from einfuse._expr import build
+from einfuse._expr.build import apply, select
+from einfuse._expr.scalar import Expr
 from einfuse._frontends.onnx.files import dtype_of
 from einfuse._frontends.onnx.node import Node, converts
 from einfuse._ops import fourier
-from einfuse._ops.builder import Builder, axis_of, check_rank
+from einfuse._ops.builder import Builder, axis_of, check_rank, replaced
 from einfuse._ops.views import unsqueeze
-from einfuse._tensor.ir import Constant, Tensor
+from einfuse._tensor.ir import Constant, Shape, Tensor
+
+
+def _with_a_phase(g: Builder, spectrum: Tensor, axis: int) -> Tensor:
+    """Exporters spell `angle` as `atan(y / x)`, plus pi if `y > 0`. That gives -pi at `y = +0`, and NaN at the origin.
+
+    ONNX Runtime's rounding errors hide both. Here such zeros become positive numbers far below the rounding error.
+    """
+    trace = 2.0 ** -(spectrum.dtype.precision + 16)
+
+    def part(i: Shape) -> Expr:
+        real, imaginary, first = (spectrum[(*at[:-1], n)] for at, n in ((i, 0), (i, 1), (replaced(i, axis, 0), 0)))
+        is_real_part = build.less(i[-1], 1)
+        is_lost = select(is_real_part, apply("eq", real, 0), apply("lt", real, 0))
+        size = apply("abs", select(is_real_part, first, real))
+        return select(apply("and", apply("eq", imaginary, 0), is_lost), apply("mul", size, trace), spectrum[i])
+
+    return g.compute("spectrum", spectrum.shape, part)
 
 
 @converts("DFT", static=(1, 2))
@@ -17,7 +37,8 @@ def _dft(g: Builder, node: Node) -> Tensor:
     axis, inverse, onesided = axis_of(given, node.x.rank), bool(node["inverse"]), bool(node["onesided"])
     extent = node.x.shape[axis]
     length = node.index(1) if node.optional(1) else 2 * extent - 2 if inverse and onesided else extent
-    return fourier.dft(g, node.x, axis, length, inverse, onesided)
+    y = fourier.dft(g, node.x, axis, length, inverse, onesided)
+    return y if inverse else _with_a_phase(g, y, axis)
 
 
 @converts("STFT", static=(1, 3))
@@ -26,7 +47,7 @@ def _stft(g: Builder, node: Node) -> Tensor:
     check_rank(node.x, 2, 3)
     x, window = node.x if node.x.rank == 3 else unsqueeze(g, node.x, [2]), node.optional(2)
     length = node.index(3) if node.optional(3) else window.size if window else node.x.shape[1]
-    return fourier.stft(g, x, node.index(1), length, window, bool(node["onesided"]))
+    return _with_a_phase(g, fourier.stft(g, x, node.index(1), length, window, bool(node["onesided"])), 2)
 
 
 @converts("MelWeightMatrix", static=(0, 1, 2, 3, 4))
