@@ -234,7 +234,7 @@ def libraries_command(
     turns: Annotated[int, typer.Option(min=0, help="0 leaves the race out.")] = 7,
     json: Json = None,
 ) -> None:
-    """Check libraries that were written for ONNX Runtime on einfuse, and race their models. Needs those libraries."""
+    """Check libraries of ONNX Runtime's on einfuse, and race their models. Needs the extra `libraries`."""
     from benchmarks.libraries import compare, uses
 
     names = _known(names or list(uses.USES), uses.USES)

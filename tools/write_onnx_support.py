@@ -17,8 +17,8 @@ PAGE = """\
 
 `python tools/write_onnx_support.py` writes this page from a run of the node tests of onnx {version}.
 
-Of the {total:,} tests, {passed:,} pass ({share:.1%}), and the rest are refused as unsupported. None gives a wrong value.
-A test counts for each operator in its graph, unless it is the expansion of a function.
+Of the {total:,} tests, {passed:,} pass ({share:.1%}), and the rest are refused as unsupported.
+None gives a wrong value. A test counts for each operator in its graph, unless it is the expansion of a function.
 
 | Operator | Pass | Refused |
 |---|---|---|
