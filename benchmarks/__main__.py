@@ -271,7 +271,7 @@ def search_command(
     names: Names = None,
     seconds: Annotated[float, typer.Option(min=0, help="For each search from scratch; 0 leaves them out.")] = 60,
     trials: Annotated[int, typer.Option(min=0, help="For evolution and for chance; 0 leaves them out.")] = 120,
-    seeds: Annotated[int, typer.Option(min=2)] = 3,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
     threads: Threads = CORES,
     json: Json = None,
 ) -> None:
@@ -283,6 +283,37 @@ def search_command(
             search.from_scratch(report, _known(names or list(search.ALONE), search.KERNELS), seconds, threads)
         if trials:
             search.against_chance(report, _known(names or list(search.KERNELS), search.KERNELS), trials, seeds, threads)
+
+
+@app.command("numpy")
+def numpy_command(names: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None) -> None:
+    """Race plain NumPy functions under einfuse.jit against NumPy and jax.jit. Needs the package `jax`."""
+    from benchmarks import numpy_functions
+
+    with Report(threads, json) as report:
+        numpy_functions.run(report, _known(names or list(numpy_functions.CASES), numpy_functions.CASES), threads, turns)
+
+
+@app.command("operators")
+def operators_command(
+    folder: Annotated[Path, typer.Argument(help="For what tuning finds. What it already holds is not tuned again.")],
+    names: Names = None,
+    seconds: Annotated[float, typer.Option(min=1, help="Of tuning, for each operator and each tuner.")] = 30,
+    tvm: Annotated[bool, typer.Option(help="Also tune with MetaSchedule. Needs `apache-tvm` and `xgboost`.")] = False,
+    threads: Threads = CORES,
+    turns: Annotated[int, typer.Option(min=0, help="Of each contestant; 0 only tunes.")] = TURNS,
+    json: Json = None,
+) -> None:
+    """Tune the operators of the Ansor paper, and race them against PyTorch."""
+    from benchmarks import operators
+    from benchmarks.operators.table import OPERATORS
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (names := _known(names or list(OPERATORS), OPERATORS)):
+        operators.tune(name, folder, seconds, threads, tvm)
+    if turns:
+        with Report(threads, json) as report:
+            operators.run(report, names, folder, threads, turns, tvm)
 
 
 @app.command("tuning")

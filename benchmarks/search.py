@@ -4,19 +4,21 @@ import contextlib
 import itertools
 import math
 import random
-import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from benchmarks import graphs, scratch
-from benchmarks.report import Column, Report, Row, decimal, milliseconds, percent, ratio
+from benchmarks.report import Column, Report, Row, decimal, milliseconds, ratio
 from einfuse._api.compile import settings_for
 from einfuse._api.sources import open_source
 from einfuse._build import pipeline
 from einfuse._build.passes import rewrite
 from einfuse._expr.memo import compiling
 from einfuse._search.candidates import Candidate
-from einfuse._search.cost_model import CostModel
+from einfuse._search.cost_model import CostModel, Ranker, share_in_order, shipped
 from einfuse._search.evolution import Evolution
 from einfuse._search.machine import LocalMachine
 from einfuse._search.task import Outcome, Task
@@ -58,7 +60,7 @@ def _task(name: str, threads: int) -> Task:
 
 def _search(machine: LocalMachine, task: Task, seed: int, evolve: bool, done: Callable[[int], float]) -> Trials:
     """`done` is the share of the budget that is spent. As in a real search, the last quarter is a descent."""
-    evolution, trials = Evolution(task, CostModel(), random.Random(seed), analytic=False), Trials()
+    evolution, trials = Evolution(task, CostModel(pretrained=True), random.Random(seed), analytic=False), Trials()
     while (spent := done(len(trials))) < 1:
         propose = evolution.propose if spent < 0.75 else evolution.descend
         candidates = propose(_ROUND) if evolve else evolution.sample(4 * _ROUND)[:_ROUND]
@@ -90,46 +92,27 @@ def from_scratch(report: Report, names: Sequence[str], seconds: float, threads: 
 
 
 def against_chance(report: Report, names: Sequence[str], trials: int, seeds: int, threads: int) -> None:
-    """Evolution against random sampling, and then the cost model on the trials of both."""
-    runs: dict[tuple[str, int, bool], Trials] = {}
+    """Evolution against random sampling, and then the ranker on the trials of both. It has seen none of the kernels."""
+    found = defaultdict[str, Trials](list)
 
     def rows() -> Iterator[Row]:
         for name, seed in itertools.product(names, range(seeds)):
             task, speeds = _task(name, threads), {}
             for evolve in (False, True):
-                found = runs[name, seed, evolve] = _search(machine, task, seed, evolve, lambda count: count / trials)
-                speeds[evolve] = 1 / _winner(machine, task, found).ratio
+                run = _search(machine, task, seed, evolve, lambda count: count / trials)
+                speeds[evolve] = 1 / _winner(machine, task, run).ratio
+                found[name] += run
             gain = speeds[True] / speeds[False]
             yield {"name": f"{name}, seed {seed}", "random": speeds[False], "evolution": speeds[True], "gain": gain}
+
+    def ranking(name: str) -> Row:
+        distinct = {x.identity: (x.features, measured) for x, measured in found[name] if measured < math.inf}
+        features, times = map(np.array, zip(*distinct.values(), strict=True))
+        return {"name": name} | {key: share_in_order(x.scores(features), times) for key, x in rankers.items()}
 
     columns = [Column("vs analytic", "name"), *(Column(x, x, ratio, True) for x in ("random", "evolution", "gain"))]
     with compiling(), contextlib.closing(LocalMachine()) as machine:
         report.table("evolution", columns, rows())
-    headings = {"untrained": "untrained", "others": "from other kernels", "learned": "from other seeds"}
-    columns = [Column("pairs in order", "name"), *(Column(text, key, percent, True) for key, text in headings.items())]
-    report.table("ranking", columns, (_ranking(runs, name, seeds) for name in names))
-
-
-def _ranking(runs: dict[tuple[str, int, bool], Trials], name: str, seeds: int) -> Row:
-    """Each seed's trials in turn are ranked by a model that has seen none of them."""
-
-    def accuracy(seed: int, learns: Callable[[str, int], bool]) -> float:
-        unseen = {x.identity: (x, t) for evolve in (False, True) for x, t in runs[name, seed, evolve] if t < math.inf}
-        model = CostModel()
-        for (kernel, other, _), trials in runs.items():
-            for candidate, measured in trials if learns(kernel, other) else ():
-                if candidate.identity not in unseen:
-                    model.add(kernel, candidate.features, measured)
-        scored = zip(model.scores([x.features for x, _ in unseen.values()]), unseen.values(), strict=True)
-        pairs = itertools.combinations([(score, measured) for score, (_, measured) in scored], 2)
-        return statistics.fmean((a > b) == (s < t) if a != b else 0.5 for (a, s), (b, t) in pairs)
-
-    def row(seed: int) -> dict[str, float]:
-        return {
-            "untrained": accuracy(seed, lambda kernel, other: False),
-            "others": accuracy(seed, lambda kernel, other: kernel != name),
-            "learned": accuracy(seed, lambda kernel, other: other != seed),
-        }
-
-    rows = list(map(row, range(seeds)))
-    return {"name": name} | {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
+    rankers = {"rough estimate": Ranker(), "shipped ranker": shipped()}
+    columns = [Column("pairs in order", "name"), *(Column(key, key, "{:.1%}".format, True) for key in rankers)]
+    report.table("ranking", columns, map(ranking, names))

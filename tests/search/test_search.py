@@ -16,7 +16,10 @@ from support.random_programs import RandomProgram
 from support.random_schedules import kernels_of
 
 import einfuse
+from einfuse._api.compile import compile_module, settings_for
+from einfuse._api.sources import open_source
 from einfuse._api.tune import tune_watched
+from einfuse._build.tuning import Tuning
 from einfuse._expr import build
 from einfuse._expr.index import Axis, as_index
 from einfuse._schedule.keys import sizes_in
@@ -108,6 +111,30 @@ def test_the_cost_model_learns_what_its_estimate_gets_wrong_on_other_kernels():
         model.add(f"kernel {place % 5}", rows[place], math.inf if place < 5 else times[place] * (1 + place % 5))
     pairs = itertools.combinations(zip(model.scores(rows[300:]), times[300:], strict=True), 2)
     assert np.mean([(a > b) == (s < t) for (a, s), (b, t) in pairs]) > 0.85
+
+
+def test_the_shipped_ranker_fits_the_features_and_puts_the_default_before_most_sketches():
+    """If this fails after a change to the features, run `tools/train_ranker.py`."""
+    (kernel,) = kernels_of(MATMUL, {"a": (500, 40)})
+    evolution = Evolution(task_of(kernel), model := CostModel(pretrained=True), random.Random(0))
+    candidates = [evolution.measured[0][1], evolution.space.candidate([]), *evolution.sample(20)]
+    default, plain, *others = model.scores([x.features for x in candidates])
+    assert plain < np.median(others) < default
+
+
+def test_each_layout_that_a_search_may_choose_gives_the_same_results():
+    x, w = (np.random.default_rng(0).integers(-3, 4, shape).astype("f") for shape in [(2, 5, 37), (24, 5, 3)])
+    text = "y[N, F, I] +=! x[N, C, I * 2 + R] * w[F, C, R] where I in 18"
+    program = einfuse.ops.einstein(text, x=einfuse.ops.input("x", x.shape), w=w)
+    settings, asked = settings_for("cpu", 2), []
+    compile_module(open_source(program).load({}, {}), None, replace(settings, tuning=Tuning({}, {}, asked)))
+    (question,) = [question for question in asked if question.topic == "layout"]
+    modules = [
+        compile_module(program, None, replace(settings, tuning=Tuning({}, {question.key: n}))) for n in question.options
+    ]
+    assert len({tuple(kernel.schedule for kernel in module.kernels) for module in modules}) == len(modules) > 1
+    windows = np.lib.stride_tricks.sliding_window_view(x, 3, 2)[:, :, ::2]
+    assert all((module(x) == np.einsum("ncir,fcr->nfi", windows, w)).all() for module in modules)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _MOST_WORKERS = 15
 
 
 def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:
-    layouts = Layouts(program, backend_for(settings.target).shortest_run)
+    layouts = Layouts(program, backend_for(settings.target).shortest_run, settings.tuning.decide)
     partition = partition_stages(layouts, settings.target, settings.threads, settings.tuning.decide)
     return layouts.program, extract_kernels(partition, layouts)
 

@@ -12,9 +12,11 @@ from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod
 from einfuse._expr.scalar import Op, Read, postorder
 from einfuse._target.cpu import PAGE
 from einfuse._tensor.contraction import Roles, columns_of, contraction_of, epilogue_of
-from einfuse._tensor.ir import Program, Scatter, Stage, Tensor, indices_of, tensor_of
+from einfuse._tensor.ir import Decide, Program, Scatter, Stage, Tensor, indices_of, tensor_of
 from einfuse._tensor.patterns import consumers_of, estimate, switch_axes
 
+_AS_IT_LIES = -1  # in place of a column
+_WORTH_TRYING = 1.7  # times the cost of the best column, for a search
 _LONGEST_WINDOW = 16  # taps
 _PACKING, _REORDERING = 0.3, 0.25  # of a product's time: copying its panels, and storing it in another order
 _ROWS_TO_TRANSPOSE = 16  # whose products take as long as transposing their panel
@@ -41,8 +43,8 @@ class Layout:
 class Layouts:
     """`program` is the one given, with a copy after each result that a contraction cannot write in row-major order."""
 
-    def __init__(self, program: Program, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, program: Program, lanes: int, decide: Decide) -> None:
+        self.lanes, self._decide = lanes, decide
         self.roles: dict[Tensor, Roles] = {}
         self._layouts: dict[Tensor, Layout] = {}
         consumers, results = consumers_of(program.tensors), {output.tensor for output in program.outputs}
@@ -144,7 +146,13 @@ class Layouts:
             return waste + packing + _REORDERING * (is_stored_apart * (1 + (stage in self._final)) + conflicts)
 
         options = (found.roles(stage.axes.index(axis)) for axis in reversed(found.columns))
-        return min(filter(None, options), key=cost, default=None)
+        ranked = {roles.column: roles for roles in sorted(filter(None, options), key=cost)}
+        if not ranked:
+            return None
+        # A window can also be a vector along the last axis, where it slides, and then nothing is reordered.
+        best, *others = (x for x in ranked if cost(ranked[x]) < _WORTH_TRYING * min(map(cost, ranked.values())))
+        columns = (best, *[_AS_IT_LIES] * (bool(found.windows) and stage.rank - 1 not in ranked), *others)
+        return ranked.get(self._decide("layout", [stage], columns[0], columns) if len(columns) > 1 else columns[0])
 
 
 def _axes_in_words(stage: Stage, consumers: list[Tensor]) -> set[int]:

@@ -26,7 +26,7 @@ class CpuRules:
         return mutate(self.space, parent, rng)
 
     def vary(self, rng: random.Random) -> Sequence[Step]:
-        """What the analytic model would choose for somewhat different hardware."""
+        """What the analytic model would choose for somewhat different hardware, or without its matrix units."""
         cpu, pick = self.task.cpu, rng.choice
         target = replace(
             cpu,
@@ -34,5 +34,6 @@ class CpuRules:
             l2_bytes=cpu.l2_bytes * pick([1, 2, 3, 4, 4, 6, 8, 16]) // 4,
             registers=cpu.registers * pick([6, 7, 8, 8, 8, 9, 10]) // 8,
             l2_rate=cpu.l2_rate * pick([1, 2, 2, 4]) // 2,
+            units=cpu.units if rng.random() < 0.7 else tuple(unit for unit in cpu.units if unit.rows == 1),
         )
         return default_schedules(self.task.kernel, target, self.task.threads * pick([1, 1, 2, 4]))[0].steps

@@ -1,13 +1,15 @@
 """Numbers that describe a loop nest to the cost model, read from it without lowering. They guide, and prove nothing.
 
-The first is a rough estimate of its time, which ranks schedules until there are measurements to learn from.
+The first is a rough estimate of its time. The last are counts of `EVENTS`, for each of which training finds a cost.
 """
 
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
 from math import log2, prod
 from typing import NamedTuple
 
+from einfuse._backends.script import address_of
 from einfuse._expr.index import Atom, Axis, FloorDiv, Index, Mod
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Block, Kind, Nest
@@ -15,15 +17,28 @@ from einfuse._search.task import Task
 from einfuse._tensor.ir import Stage, indices_of, tensor_of
 from einfuse._tensor.patterns import has_conditions, instructions
 
-VERSION = 1  # stored with the features in records; raise it when their meaning changes
+VERSION = 2  # stored with the features in records; raise it when their meaning changes
 _BLOCKS_DESCRIBED, _FEATURES_A_BLOCK = 2, 28
 _OVERALL = 7
 CODE_SIZE = _OVERALL - 1
-COUNT = _OVERALL + _BLOCKS_DESCRIBED * _FEATURES_A_BLOCK
+EVENTS = (
+    "product", "simple instruction", "instruction of a long body", "stall", "spill", "load", "broadcast",
+    "strided load", "gathered element", "store", "scattered element", "total", "sum across lanes", "iteration", "loop",
+    "condition", "wasted step", "decoded again", "byte from L2", "byte from beyond", "short run in L2",
+    "short run beyond", "conflict", "shared line", "repeated step", "step alone", "byte alone", "task", "launch",
+    "shared launch", "misaligned vector", "masked vector", "short tile", "byte of arguments", "byte of a lone stream",
+    "prefetch",
+)  # fmt: skip
+COUNT = _OVERALL + _BLOCKS_DESCRIBED * _FEATURES_A_BLOCK + len(EVENTS)
+_CHUNKS = 6  # in which a thread takes its tasks
+_STREAMS = 24  # that a hardware prefetcher follows
+_ENOUGH_STREAMS = 4  # to keep the memory busy
+_DECODED = 1500  # instructions that a core keeps decoded
 _LINE = 64
 _SCATTERED = 1 << 20
 _CYCLES_A_LAUNCH = 1500
 
+Events = dict[str, float]
 Box = list[int]  # a length for each axis of a stage
 
 
@@ -42,12 +57,28 @@ class _Term(NamedTuple):
     modulus: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Access:
     source: str
     bytes: int
     subscripts: tuple[tuple[_Term, ...], ...]
     axes: frozenset[int]
+    address: tuple[_Term, ...]  # by rising scale
+
+    def runs(self, box: Box) -> tuple[int, int]:
+        """How many separate runs of memory the box touches, and the bytes of each."""
+        count, length = 1, 1
+        for axis, scale, divisor, modulus in self.address:
+            steps = min(-(-box[axis] // divisor), modulus)
+            if scale * self.bytes <= length * self.bytes + _LINE:
+                length += scale * (steps - 1)
+            else:
+                count *= steps
+        return count, length * self.bytes
+
+    def streamed(self, boxes: list[Box]) -> int:
+        """The bytes that it reads in a row, while it has few enough runs for the prefetcher to follow."""
+        return next((size for count, size in map(self.runs, boxes) if count <= _STREAMS), _LINE)
 
     def reach(self, box: Box) -> list[int]:
         """How many values each subscript spans over the box."""
@@ -100,7 +131,7 @@ class Describer:
         task, levels = self.task, dict[str, _Levels]()
         constants = {param.name for param in nest.params if param.constant}
         blocks = [b for b in nest.blocks if b.site or b.store or any(x.name not in constants for x in b.stage.operands)]
-        described, total, scratch = [], 0.0, 0
+        described, total, scratch, events = [], 0.0, 0, defaultdict[str, float](float)
         for block in reversed(blocks):
             levels[block.name] = self._levels(nest, block, levels)
         tiles = {block.name: levels[block.name].own for block in blocks if block.is_in_scratch}
@@ -109,7 +140,8 @@ class Describer:
             root = nest.root_of(block)
             tasks = prod(n for x, n in zip(root.loops, levels[root.name].trips, strict=True) if x.kind is Kind.PARALLEL)
             busy = tasks / -(-tasks // task.threads)
-            cycles, features = self._block(block, own, tiles)
+            cycles, features, counts = self._block(block, own, tiles)
+            self._share_out(nest, block, own, cycles, counts, tasks, events)
             described.append([cycles / busy, tasks, busy, *features])
             total += cycles / busy + _CYCLES_A_LAUNCH * (block is root)
             scratch += block.is_in_scratch * prod(own.boxes[own.own][: block.stage.rank]) * block.stage.dtype.bytes
@@ -118,7 +150,35 @@ class Describer:
         overall += [len(nest.blocks) - len(blocks), sum(entry[-1] for entry in described)]
         each = [number for entry in described[:_BLOCKS_DESCRIBED] for number in entry]
         each += [0] * (_BLOCKS_DESCRIBED * _FEATURES_A_BLOCK - len(each))
-        return [round(log2(1 + number), 3) for number in overall + each]
+        events["byte of arguments"] = sum(task.value(x.size) * x.dtype.bytes for x in nest.params) / task.threads
+        return [round(log2(1 + number), 3) for number in [*overall, *each, *(events[name] for name in EVENTS)]]
+
+    def _share_out(
+        self, nest: Nest, block: Block, levels: _Levels, cycles: float, counts: Events, tasks: int, events: Events
+    ) -> None:
+        """Add the block's events on the busiest thread, and those that come from having several threads."""
+        threads, root = self.task.threads, nest.root_of(block)
+        parallel = sum(loop.kind is Kind.PARALLEL for loop in root.loops)
+        sites = [site for site in nest.sites_around(block) if site.stage == root.name]
+        # A stage that is computed between parallel loops is computed again for each chunk of the tasks within.
+        own_tasks = prod(levels.trips[: min([parallel, *(root.position(site.loop) + 1 for site in sites)])])
+        busy = own_tasks / -(-own_tasks // threads)
+        for name, count in counts.items():
+            events[name] += count / busy
+        if own_tasks < tasks:
+            events["repeated step"] += cycles / own_tasks * min(tasks / own_tasks, _CHUNKS)
+        if tasks == 1 < threads:
+            events["step alone"] += cycles
+            events["byte alone"] += counts["byte from L2"]
+        if block is root:
+            events["task"] += tasks / busy
+            events["launch"] += 1
+            if tasks > 1 < threads:
+                events["shared launch"] += 1
+                first = next(place for place, trips in enumerate(levels.trips) if trips > 1)
+                whole, each = levels.boxes[first], levels.boxes[first + 1]
+                share = [max(n // threads, m) for n, m in zip(whole, each, strict=True)]
+                events["shared line"] += self._work(block.stage).store.runs(share)[0]
 
     def _work_of(self, stage: Stage) -> _Work:
         def terms(index: Index, scale: int = 1, divisor: int = 1, modulus: int = _SCATTERED) -> list[_Term]:
@@ -141,7 +201,8 @@ class Describer:
         def access(read: Read) -> _Access:
             subscripts = tuple(tuple(terms(index)) for index in read.indices)
             axes = frozenset(term.axis for found in subscripts for term in found)
-            return _Access(tensor_of(read).name, read.dtype.bytes, subscripts, axes)
+            address = tuple(sorted(terms(address_of(read)), key=lambda term: term.scale))
+            return _Access(tensor_of(read).name, read.dtype.bytes, subscripts, axes, address)
 
         store = access(Read(stage, indices_of(stage.axes)))
         return _Work(list(map(access, stage.reads)), store, instructions(stage.body), has_conditions(stage.body))
@@ -168,8 +229,8 @@ class Describer:
             boxes.append(box)
         return _Levels(trips, boxes, own)
 
-    def _block(self, block: Block, levels: _Levels, tiles: dict[str, int]) -> tuple[float, list[float]]:
-        """Cycles on one core, and features."""
+    def _block(self, block: Block, levels: _Levels, tiles: dict[str, int]) -> tuple[float, list[float], Events]:
+        """Cycles on one core, features, and events."""
         target, work, lanes = self.task.cpu, self._work(block.stage), self.task.lanes(block.stage)
         loops, trips, boxes = block.loops, levels.trips[levels.own :], levels.boxes[levels.own :]
         points = prod(levels.trips[: levels.own]) * prod(boxes[0])
@@ -205,9 +266,10 @@ class Describer:
             step = max(step, stores)
         length = trips[inner - 1] if inner else 1
         computing = (step + 0.5 + 4 / length + 2 * work.conditions) / prod(tile)
-        (l1, l1_held), (l2, l2_held) = self._traffic(
+        (near, l1_held), (far, l2_held) = self._traffic(
             levels, work, tiles, [target.l1_bytes * 3 // 4, target.l2_bytes * 3 // 4]
         )
+        l1, l2 = sum(near.values()), sum(far.values())
         moving = (l1 / target.l2_rate + l2 / target.memory_rate / 3) / points
         uneven = prod(levels.trips) / points
         tails = sum(box[x.axis] % after[x.axis] > 0 for x, box, after in zip(loops, boxes, boxes[1:], strict=False))
@@ -219,15 +281,58 @@ class Describer:
         rows = [prod(tile[x] for x in read.axes if x != vector and x < block.stage.rank) for read in work.reads]
         features += [len(block.hints), max(rows, default=0), prod(tile[block.stage.rank :]), block.site is not None]
         features += [prod(boxes[0][: block.stage.rank]), code]
-        return points * each * (1 + (uneven - 1) / 4), features
+        steps, issued = points / prod(tile), vectors * max(work.instructions, 1)
+        kind = "instruction of a long body" if work.instructions > 8 else "product" if totals else "simple instruction"
+        counts = defaultdict[str, float](float, {kind: issued, "iteration": 1, "loop": 1 / length})
+        for access in [*work.reads, *[work.store] * (not totals)]:
+            stride = access.stride(vector, width) if vector in access.axes and vector is not None else 0
+            if access is work.store:
+                counts["store" if stride <= 1 else "scattered element"] += transfers(access)
+            else:
+                names = "broadcast", "load", "strided load", "strided load", "strided load", "gathered element"
+                counts[names[min(stride, 5)]] += transfers(access)
+        if totals:
+            finishes = prod(tile) / prod(boxes[run])
+            counts["stall"] = max(vectors / totals * target.fma_latency - issued / target.fma_rate, 0)
+            counts["spill"], counts["total"] = spilled * vectors / totals, totals * finishes
+            counts["sum across lanes"] = across * prod(held) * finishes
+            if not across and vector is not None and work.store.stride(vector, width) > 1:
+                counts["scattered element"] += prod(held) * finishes
+        expanded = [(x, boxes[inner][x.axis]) for x in loops[inner:] if x.is_expanded]
+        ragged = {x.kind for x, length in expanded if any(box[x.axis] % length for box in boxes[:inner])}
+        counts["masked vector"] = (loads + issued) * (Kind.VECTOR in ragged or width % lanes > 0)
+        counts["short tile"] = issued * (Kind.UNROLL in ragged)
+        counts["misaligned vector"] = sum(
+            transfers(access)
+            for access in [*work.reads, *[work.store] * (not totals)]
+            if vector in access.axes and any(x.axis != vector and x.scale % lanes for x in access.address)
+        )
+        counts["condition"] = work.conditions * (1 + vectors)
+        counts["wasted step"] = (uneven - 1) * step
+        counts["decoded again"] = (issued + loads) * (issued + loads > _DECODED / (1 + tails))
+        counts["conflict"] = sum(
+            transfers(access)
+            for access in work.reads
+            if any(term.scale * access.bytes % 1024 == 0 and boxes[run][term.axis] > 8 for term in access.address)
+        )
+        events = {name: count * steps for name, count in counts.items()}
+        runs = {x: max(x.streamed(levels.boxes[tiles.get(x.source, 0) :]), _LINE) for x in near | far}
+        events |= {"byte from L2": l1, "short run in L2": sum(size / runs[x] for x, size in near.items())}
+        events |= {"byte from beyond": l2, "short run beyond": sum(size / runs[x] for x, size in far.items())}
+        streams = sum(x.runs(tile)[0] for x in far) - 1  # each keeps only so many lines under way
+        events["byte of a lone stream"] = l2 / min(max(streams, 1) + len(block.hints), _ENOUGH_STREAMS)
+        events["prefetch"] = len(block.hints) * steps
+        return points * each * (1 + (uneven - 1) / 4), features, events
 
     @staticmethod
-    def _traffic(levels: _Levels, work: _Work, tiles: dict[str, int], capacities: list[int]) -> list[tuple[float, int]]:
-        """For each cache, the bytes brought into it, and those touched by the outermost loop that fits it.
+    def _traffic(
+        levels: _Levels, work: _Work, tiles: dict[str, int], capacities: list[int]
+    ) -> list[tuple[dict[_Access, int], int]]:
+        """For each cache, the bytes that each access brings in, and those of the outermost loop that fits it.
 
         `tiles` has the depth of each stage in scratch. Loops outside that use the same memory again.
         """
-        accesses, found = [*work.reads[:4], work.store], list[tuple[float, int]]()
+        accesses, found = [*work.reads[:4], work.store], list[tuple[dict[_Access, int], int]]()
         floors = [tiles.get(access.source, 0) for access in accesses]
 
         def footprints(depth: int) -> list[int]:
@@ -241,6 +346,6 @@ class Describer:
                 if levels.trips[depth - 1] > 1:
                     before, sizes = sizes, footprints(depth)
             # What the loop just outside does not move stays in the cache.
-            moved = sum(size for size, floor in zip(before, floors, strict=True) if not floor or floor < depth)
-            found.insert(0, (moved * prod(levels.trips[: max(depth - 1, 0)]), sum(sizes)))
+            times, entries = prod(levels.trips[: max(depth - 1, 0)]), zip(accesses, before, floors, strict=True)
+            found.insert(0, ({x: size * times for x, size, floor in entries if not floor or floor < depth}, sum(sizes)))
         return found

@@ -18,6 +18,7 @@ from einfuse._search.cost_model import CostModel
 from einfuse._search.evolution import Evolution
 from einfuse._search.machine import Machines
 from einfuse._search.task import Outcome, Status, Task
+from einfuse._target.cpu import Target
 from einfuse._tensor.patterns import points
 
 _TRIALS_A_WORKER = 6  # in a round
@@ -91,7 +92,8 @@ class TaskScheduler:
     ) -> None:
         self.efforts, self.machines, self.save = efforts, machines, save
         self.trials = [record for record in records if record.kind == "trial" and record.steps is not None]
-        self.model, self.rng = CostModel(), random.Random(len(records))
+        is_on_cpu = any(isinstance(effort.task.target, Target) for effort in efforts)
+        self.model, self.rng = CostModel(is_on_cpu), random.Random(len(records))
         for record in self.trials:
             if (
                 record.features

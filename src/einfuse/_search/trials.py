@@ -24,6 +24,7 @@ from einfuse._tensor.ir import Constant, Input, Program
 _NOISE = 1021 * 61  # values, repeated; no tile is likely to share a factor with it
 # While a schedule's time is below this share of the default's, it is run for so many seconds in all.
 _PATIENCE = ((1.3, 0.008), (1.05, 0.016), (0.99, 0.05))
+_WARM_UP_BELOW = 0.003  # seconds
 _CAREFUL_SECONDS = 0.15
 _HOPELESS = 3
 _MOST_TURNS = 100
@@ -66,8 +67,10 @@ class _Rig:
         self.feeds = [self.arrays[x.name] for x in inputs] + [np.empty((n, 0), np.uint8) for n in sizes.values()]
         self._program = Program((*inputs, *map(_carrier, sizes)), ())
         self._instance = Instance(kernel, tuple(tensors), (task.key,), "")
+        self.is_short = False
         self.default = self.link(_defaults[task.key])
         self.expected = [result.copy() for result in self.run_afresh(self.default)]
+        self.is_short = self.time(self.default) < _WARM_UP_BELOW
         if not positive and any(np.isnan(x).mean() > 0.1 for x in self.expected if x.size and x.dtype.kind == "f"):
             _Rig.__init__(self, task, sizes, positive=True)
 
@@ -88,6 +91,8 @@ class _Rig:
         return self.results
 
     def time(self, executable: Executable) -> float:
+        if self.is_short:
+            executable.run(self.feeds)  # or it would find its data in the caches of the cores that the last one used
         if self.task.cold:
             flush(executable.weights)
         timings: list[tuple[int, int, int]] = []
@@ -104,7 +109,8 @@ class _Rig:
             pairs.append((own / default, default))
             ratio, spent = statistics.median(pair[0] for pair in pairs), time.perf_counter() - start
             allowed = _CAREFUL_SECONDS if careful else max((x for below, x in _PATIENCE if ratio < below), default=0)
-            enough = len(pairs) >= (7 if careful else 1 if ratio > _HOPELESS else 3)
+            # One slow run may only mean that a thread lost its core, and short runs cost little beside a build.
+            enough = len(pairs) >= (7 if careful else (1 if ratio > _HOPELESS else 3) + 2 * self.is_short)
             if (enough and spent >= allowed) or len(pairs) >= _MOST_TURNS:
                 return ratio, statistics.median(pair[1] for pair in pairs)
 
