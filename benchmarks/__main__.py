@@ -25,7 +25,7 @@ from benchmarks import (
 )
 from benchmarks.fusion_cases import CASES
 from benchmarks.report import Report, processor
-from einfuse._target.host import usable_cores
+from einfuse._target.host import default_threads
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -34,7 +34,7 @@ Names = Annotated[list[str] | None, typer.Argument(help="Only these; by default,
 Threads = Annotated[int, typer.Option(min=1, help="For every engine and yardstick.")]
 Turns = Annotated[int, typer.Option(min=1, help="How many turns each contestant takes.")]
 Json = Annotated[Path | None, typer.Option(help="Save the figures here.")]
-CORES, TURNS = usable_cores(), 21
+CORES, TURNS = default_threads(), 21
 
 
 def _known(names: list[str], known: Collection[str]) -> list[str]:

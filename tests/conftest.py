@@ -1,4 +1,13 @@
+import os
+import sys
+
 import pytest
+
+
+def pytest_runtest_setup(item):
+    for name, is_here in (("posix", os.name == "posix"), ("linux", sys.platform == "linux")):
+        if item.get_closest_marker(name) and not is_here:
+            pytest.skip(f"{name} only")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -35,6 +35,7 @@ else:
         return getattr(importlib.import_module(f"einfuse._api.{name.lower()}"), name)
 
 
+__version__ = "0.1.0"
 __all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule"]
 __all__ += ["compile", "jit", "load", "ops", "replace_onnxruntime", "tune"]
 # So that `import einfuse as onnxruntime` is enough.

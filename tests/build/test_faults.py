@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -38,6 +37,7 @@ def python(script):
 @contextmanager
 def full_disk(room):
     """No file can grow beyond `room` bytes: as on a full disk, a write stores what fits and then fails."""
+    resource = pytest.importorskip("resource", reason="POSIX only")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
@@ -46,6 +46,7 @@ def full_disk(room):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.posix
 def test_a_compile_killed_as_it_writes_leaves_only_a_draft_which_is_later_removed(folder):
     script = """
 import resource, signal, sys

@@ -43,7 +43,11 @@ def browser():
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    for argument in ["--headless", "--window-size=1400,900", *["--no-sandbox"] * (os.geteuid() == 0)]:
+    for argument in [
+        "--headless",
+        "--window-size=1400,900",
+        *["--no-sandbox"] * (os.name == "posix" and os.geteuid() == 0),
+    ]:
         options.add_argument(argument)
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield driver

@@ -77,9 +77,13 @@ def test_a_run_can_be_cancelled_and_the_module_still_works(body, length):
     threading.Timer(0.02, setattr, [cancel, "value", 1]).start()
     with pytest.raises(einfuse.Error, match="cancelled"):
         module._run({"x": x, "trips": 2**46}, cancel=cancel)
-    threading.Timer(0.02, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        module(x, 2**46)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.02, signal.raise_signal, [signal.SIGINT]).start()
+            module(x, 2**46)
+    finally:
+        signal.signal(signal.SIGINT, before)
     np.testing.assert_array_equal(module(x, 4), x)
 
 

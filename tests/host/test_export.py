@@ -22,7 +22,7 @@ from typer.testing import CliRunner
 import einfuse
 from einfuse._base.machine_code import assembly
 from einfuse._cli.main import app
-from einfuse._host.export.folder import export
+from einfuse._host.export.folder import export, file_names
 from einfuse._host.export.processor import requirements
 from einfuse._host.samples import pick_sizes
 from einfuse._runtime.sizing import bind_sizes
@@ -30,7 +30,9 @@ from einfuse._target.cpu import NAMED
 from einfuse._tensor.interpreter import interpret
 
 STRICT = ["-std=c99", "-O1", "-Wall", "-Wextra", "-pedantic", "-Werror"]
+SHARED = ["-L.", "-lmodel", "-Wl,-rpath,$ORIGIN"]
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
+WINDOWS_COMPILER = "x86_64-w64-mingw32-gcc"
 RNG = np.random.default_rng(0)
 LAYERS = onnx_model(
     """(int64[b,s] ids) => (float[b,s,48] y, float[b,48] mean) <int64[1] one = {1}> {
@@ -42,7 +44,9 @@ LAYERS = onnx_model(
 
 
 def needs(*programs):
-    return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {' and '.join(programs)}")
+    """The commands here are those of POSIX."""
+    has_all = os.name == "posix" and all(map(shutil.which, programs))
+    return pytest.mark.skipif(not has_all, reason=f"needs {' and '.join(programs)}")
 
 
 def command(model, folder, *options):
@@ -84,7 +88,7 @@ class Library:
     """An export, called as a C program would call it."""
 
     def __init__(self, folder, threads=0, weights="model.weights"):
-        self.c, self.session = ctypes.CDLL(str(folder / "libmodel.so")), ctypes.c_void_p()
+        self.c, self.session = ctypes.CDLL(str(folder / file_names("model")[-1])), ctypes.c_void_p()
         self.c.model_message.restype = ctypes.c_char_p
         self.check(self.c.model_open(bytes(folder / weights), threads, ctypes.byref(self.session)))
 
@@ -128,7 +132,7 @@ def layers(tmp_path_factory):
 
 
 @needs("cc")
-@pytest.mark.parametrize("linking", [["model.o"], ["-L.", "-lmodel", "-Wl,-rpath,$ORIGIN"]], ids=["object", "shared"])
+@pytest.mark.parametrize("linking", [["model.o"], pytest.param(SHARED, marks=pytest.mark.linux)])
 def test_the_example_gives_the_bits_that_python_gives(layers, linking):
     folder, module = layers
     build_example(folder, "cc", *linking)
@@ -149,6 +153,7 @@ def test_the_program_in_the_manual(layers):
     assert float(subprocess.check_output(["./example"], cwd=folder)) == 7
 
 
+@pytest.mark.linux
 @needs("cc", "readelf", "nm")
 def test_the_library_needs_only_the_c_library_and_shows_only_its_interface(layers):
     def lines(*arguments):
@@ -169,6 +174,7 @@ def test_a_session_serves_rising_and_falling_sizes_from_many_threads(layers):
         assert_same(actual, module.run(feeds))
 
 
+@pytest.mark.linux
 @needs("cc")
 def test_closing_a_session_ends_its_threads(layers):
     before = set(os.listdir("/proc/self/task"))
@@ -268,6 +274,46 @@ def test_an_arm_core_without_dot_products_gets_a_message(tmp_path):
     assert (old.returncode, new.returncode) == (1, 0) and "this processor lacks instructions" in old.stderr
 
 
+@needs("cc", "qemu-x86_64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the example is built for x86-64")
+def test_one_library_picks_the_code_for_each_processor(tmp_path):
+    """Only with AVX2 are products fused with sums, so the bits tell which code ran."""
+    model = onnx_model(
+        "(float[5,96] x) => (float[5,80] y) { y = MatMul(x, w) }", w=RNG.standard_normal((96, 80), np.float32)
+    )
+    command(model, folder := tmp_path / "out", *(f"--target=cpu:x86-64-v{k}" for k in (2, 4, 3)), "--threads=2")
+    build_example(folder, "cc", "model.o")
+    feeds = {"x": RNG.standard_normal((5, 96), np.float32)}
+    for core, level in (("Nehalem", 2), ("Haswell", 3)):
+        module = einfuse.compile(model, target=f"cpu:x86-64-v{level}", threads=2)
+        expected = module.run(feeds)
+        assert_same(
+            run_example(folder, module._compiled().plan, feeds, expected, "qemu-x86_64", "-cpu", core), expected
+        )
+    assert_close(run_example(folder, module._compiled().plan, feeds, expected), expected)
+    with pytest.raises(einfuse.Error, match="one architecture"):
+        command(model, folder, "--target=cpu:x86-64-v3", "--target=cpu:neoverse-n1")
+
+
+@pytest.mark.parametrize(("target", "machine"), [("cpu:apple-m1", 12), ("cpu:x86-64-v3", 7)])
+def test_an_export_for_macos_is_a_mach_o_object(target, machine, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    command(LAYERS, folder := tmp_path / "out", "--system=macos", "--target", target, "--shape=ids=1x9")
+    code = (folder / "model.o").read_bytes()
+    assert code[:8] == bytes([0xCF, 0xFA, 0xED, 0xFE, machine, 0, 0, 1]) and b"\0_model_run\0" in code
+    assert b"getauxval" not in code
+
+
+@needs(WINDOWS_COMPILER, "wine")
+@pytest.mark.skipif("WINEPREFIX" not in os.environ, reason="needs a prefix of Wine")
+def test_a_dll_for_windows_gives_the_bits_that_python_gives(layers, tmp_path):
+    command(LAYERS, folder := tmp_path / "out é", "--system=windows", "--threads=2")
+    subprocess.run([WINDOWS_COMPILER, *STRICT, "example.c", "model.dll", "-o", "example.exe"], cwd=folder, check=True)
+    module, feeds = layers[1], ids(3, 301)
+    expected = module.run(feeds)
+    assert_same(run_example(folder, module._compiled().plan, feeds, expected, "wine", threads=3), expected)
+
+
 def test_every_named_processor_can_be_checked_for():
     for target in NAMED.values():
         assert requirements(target)
@@ -298,7 +344,7 @@ def test_without_a_linker_all_but_the_shared_library_is_written(tmp_path, monkey
     monkeypatch.delenv("CC", raising=False)
     (folder := tmp_path / "out").mkdir()
     (folder / "libnet.so").write_text("of an earlier export")
-    result = command(LAYERS, folder, "--name", "net", "--shape", "ids=1x9")
+    result = command(LAYERS, folder, "--name", "net", "--system", "linux", "--shape", "ids=1x9")
     assert result.exit_code == 0 and "\nNo shared library" in result.output
     assert sorted(os.listdir(folder)) == ["example.c", "net.h", "net.o", "net.weights"]
     assert (folder / "net.o").read_bytes().startswith(b"\x7fELF")

@@ -126,6 +126,7 @@ def test_guards_and_the_workspace_are_kept(path):
     assert reloaded(module, path).workspace_bytes == module.workspace_bytes > 0
 
 
+@pytest.mark.linux
 def test_loading_needs_no_compiler_and_maps_the_weights(path):
     einfuse.compile(PRODUCT).save(path)
     script = f"""

@@ -49,6 +49,7 @@ def test_every_length_of_tail(target):
         assert_close(run_fenced(module, feeds, at_end=True), judge(feeds))
 
 
+@pytest.mark.posix
 def test_an_output_that_is_one_element_short_is_a_crash():
     script = """
 import resource, einfuse, numpy, support.guard_pages

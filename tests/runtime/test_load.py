@@ -45,6 +45,7 @@ def test_threads_that_make_the_first_run_of_several_modules_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_a_fork_while_other_threads_run_and_compile():
     module, (x, expected), stop = einfuse.compile(TEXT, threads=3), problem(0), threading.Event()
 
@@ -77,6 +78,7 @@ def test_a_fork_while_other_threads_run_and_compile():
     assert [future.result() for future in busy] == [None, None]
 
 
+@pytest.mark.linux
 def test_many_threads_on_one_core_are_right_and_then_sleep():
     script = """
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -124,6 +126,7 @@ def test_python_goes_on_during_a_run():
     assert state["seen"]
 
 
+@pytest.mark.linux
 def test_nothing_piles_up_over_runs_or_over_modules():
     """Counts what stays allocated, which unlike the resident size is the same each time."""
     script = """
@@ -176,6 +179,7 @@ def test_the_quota_of_a_container(groups, files, cores, tmp_path):
     assert cpu_quota(tmp_path) == cores
 
 
+@pytest.mark.linux
 def test_where_memory_may_not_be_both_written_and_executed():
     script = """
 import ctypes

@@ -74,6 +74,7 @@ def test_concurrent_callers_get_their_own_answers(module):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_a_forked_child_runs_and_compiles(module):
     (x, expected), (other, other_expected) = problem(0), problem(1)
     before = module(x)

@@ -47,6 +47,15 @@ def compile_scheduled(program, schedule, target="cpu", threads=2, rewrite=True):
     return run
 
 
+def protect(address, size, access):
+    address, size = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if os.name == "posix":
+        assert ctypes.CDLL(None).mprotect(address, size, {"": 0, "r": 1, "rw": 3}[access]) == 0
+    elif size.value:
+        before = ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, {"": 1, "r": 2, "rw": 4}[access], before)
+
+
 def guarded(array, at_end):
     """A read-only copy that starts or ends at a page which cannot be touched, so a stray access is a crash."""
     page = mmap.PAGESIZE
@@ -56,10 +65,8 @@ def guarded(array, at_end):
     copy = np.ndarray(array.shape, array.dtype, block, start)
     copy[...] = array
     copy.flags.writeable = False
-    protect = ctypes.CDLL(None).mprotect
-    protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    assert protect(block.ctypes.data, block.size, 0) == 0
-    assert protect(block.ctypes.data + page, inner, mmap.PROT_READ) == 0
+    protect(block.ctypes.data, block.size, "")
+    protect(block.ctypes.data + page, inner, "r")
     return copy
 
 

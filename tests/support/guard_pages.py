@@ -1,22 +1,36 @@
 """Memory that may be written, beside pages that may not be touched, so that a stray access is a crash."""
 
 import ctypes
+import functools
 import mmap
 
 import numpy as np
 
 from einfuse._base.limits import ALIGNMENT, SPARE_BYTES
-from support import guarded
+from einfuse._base.machine_code import object_code
+from einfuse._runtime.linker import Library
+from einfuse._runtime.systems import CONVENTION
+from einfuse._target.host import host_target
+from support import guarded, protect
 
-KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
+# On Windows, kernels have another calling convention than C's.
+_CALLER = f"""define {CONVENTION} i32 @call(ptr %f, ptr %a, ptr %b, ptr %c, ptr %d, ptr %e) nounwind {{
+  %status = call i32 %f(ptr %a, ptr %b, ptr %c, ptr %d, ptr %e)
+  ret i32 %status
+}}"""
+
+
+@functools.cache
+def _caller():
+    library = Library([object_code(_CALLER, host_target().triple, host_target().cpu)], is_permanent=True)
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 6)(library["call"])
 
 
 def fenced(shape, dtype, at_end):
     """An array that starts or ends at such a page. Its bytes are all ones, which as a float is NaN."""
     array = guarded(np.full(np.prod(shape, dtype=int) * np.dtype(dtype).itemsize, 255, np.uint8), at_end)
-    protect, lead = ctypes.CDLL(None).mprotect, array.ctypes.data % mmap.PAGESIZE
-    protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    assert protect(array.ctypes.data - lead, lead + array.size, mmap.PROT_READ | mmap.PROT_WRITE) == 0
+    lead = array.ctypes.data % mmap.PAGESIZE
+    protect(array.ctypes.data - lead, lead + array.size, "rw")
     array.flags.writeable = True
     return np.ndarray(shape, dtype, array)
 
@@ -47,7 +61,7 @@ def run_fenced(module, feeds, at_end, shortfall=0):
             executable.library[plan.codes[call.code].symbol],
             (ctypes.c_int64 * len(call.slots))(*call.slots),
         )
-        assert not KERNEL(function)((ctypes.c_int64 * len(table))(*table), slots, 0, work.tasks, scratch.ctypes.data)
+        assert not _caller()(function, (ctypes.c_int64 * len(table))(*table), slots, 0, work.tasks, scratch.ctypes.data)
         assert (slack == 255).all()
     assert all((slack == 255).all() for _, slack in temporaries)
     return outputs

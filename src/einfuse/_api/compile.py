@@ -14,23 +14,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from einfuse._api.boundary_module import with_boundary
-from einfuse._api.load import module_of, module_type
+from einfuse._api.load import check_threads, module_of_fleet, module_type
 from einfuse._api.module import Module
 from einfuse._api.sources import Reading, Scheduled, Shapes, Source, Values, open_source
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
-from einfuse._base.limits import MOST_THREADS
 from einfuse._base.precision import Precision
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
 from einfuse._expr.memo import compiling
 from einfuse._host.executable import Executable, runnable
+from einfuse._host.fleet import merit
 from einfuse._host.ir import HostProgram
 from einfuse._runtime.plan import Port
 from einfuse._runtime.sizing import bind_sizes
 from einfuse._target.gpu import Gpu
-from einfuse._target.host import usable_cores
+from einfuse._target.host import default_threads, lacking
 from einfuse._target.resolve import resolve_target
 from einfuse._tensor.ir import Program
 
@@ -47,7 +47,7 @@ _LARGEST_KEPT = 1 << 26  # bytes of a model in memory that a module holds on to,
 def compile(
     source: str | os.PathLike[str] | onnx.ModelProto | Outputs | Scheduled,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    target: str = "cpu",
+    target: str | Sequence[str] = "cpu",
     threads: int | None = None,
     records: str | os.PathLike[str] | None = None,
     *,
@@ -57,8 +57,9 @@ def compile(
     """Compile einstein_v2 text, a path to an ONNX model or to such text, or an `onnx.ModelProto`.
 
     `shapes` pins the symbolic dimensions of inputs by name; left out, one compile serves every size. `target` is
-    `"cpu"` for this host, `"cpu:<LLVM cpu name>"`, `"cuda"`, `"cuda:<architecture>"` or `"opencl"`. `threads` defaults
-    to the cores that the process may use.
+    `"cpu"` for this host, `"cpu:<LLVM cpu name>"`, `"cuda"`, `"cuda:<architecture>"` or `"opencl"`; or a list of
+    processors, for a module that picks the best of them wherever it is loaded. `threads` defaults to the physical cores
+    that the process may use.
     `records` is a file that `einfuse.tune` wrote; `Module.records` says how many kernels it served.
     `state` names, for some inputs, the output that appends to each; fed back, that grows in place.
     `precision` is `"highest"`, or permits float32 products in three bfloat16 parts (`"high"`) or in one (`"medium"`).
@@ -70,24 +71,32 @@ def compile(
         if records is not None and module._executable and (module.records.stale or not module.records.hits):
             warnings.warn(describe_use(module.records, records), stacklevel=2)
         return with_boundary(module)
-    if shapes or state or records is not None:
-        raise InputError("a Schedule takes its shapes when it is made, and uses no records or state")
+    if shapes or state or records is not None or settings.others:
+        raise InputError("a Schedule takes its shapes when it is made, and uses one target, and no records or state")
     return source._compile(settings, is_asked=(target, threads) != ("cpu", None))
 
 
 def settings_for(
-    target: str,
+    target: str | Sequence[str],
     threads: int | None,
     progress: Progress | None = None,
     records: object = None,
     precision: str = "highest",
 ) -> Settings:
-    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
-    resolved = resolve_target(str(target))
-    count = 1 if isinstance(resolved, Gpu) else int(threads or usable_cores())
-    tuning = Tuning() if records is None else Tuning.read(records, resolved, count)
-    return Settings(resolved, count, progress, tuning, precision=Precision.of(precision))
+    """Of several targets, those of the one that suits this host best, with the `others` in them."""
+    check_threads(threads)
+    names = [target] if isinstance(target, str) or not isinstance(target, Sequence) else target
+    targets = list(dict.fromkeys(resolve_target(str(name)) for name in names))
+    if not targets or (len(targets) > 1 and any(isinstance(x, Gpu) for x in targets)):
+        raise InputError(f"a list of targets must name one or more processors, and no GPU, not {target!r}")
+    count = 1 if isinstance(targets[0], Gpu) else int(threads or default_threads())
+    tunings = [Tuning() if records is None else Tuning.read(records, x, count) for x in targets]
+    each = [
+        Settings(x, count, progress, y, precision=Precision.of(precision))
+        for x, y in zip(targets, tunings, strict=True)
+    ]
+    first, *others = sorted(each, key=lambda x: (not lacking(x.target), merit(x.target)), reverse=True)
+    return replace(first, takes_all_cores=threads is None, others=tuple(others))
 
 
 def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
@@ -128,7 +137,7 @@ def _shares_sizes(feeds: Sequence[Port]) -> bool:
 
 def _module(source: Source, shapes: Shapes, settings: Settings) -> Module:
     try:
-        return module_of(*_built(source, shapes, {}, settings))
+        return module_of_fleet(*_built(source, shapes, {}, settings))
     except NeedsValues as need:
         return _specialising_module(source, settings, need)
 
@@ -168,12 +177,13 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
     return pinned
 
 
-def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[HostProgram, Array]:
+def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[list[HostProgram], Array]:
     key = {
         "shapes": sorted(shapes.items()),
         "reading": source.reading,
         "precision": settings.precision,
         "target": settings.target,
+        "others": [(other.target, other.tuning) for other in settings.others],
         "threads": settings.threads,
     }
     entry = (
@@ -184,15 +194,22 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
     with compiling():
         built = cache.load(entry, source.folder) if entry else None
         if built is None:
-            from einfuse._build.split import build
+            from einfuse._build import fleet, split
 
             settings.report("reading the program")
             files = cache.digests(source.folder, source.files()) if entry else None
-            plan, weights = build(source.load(shapes, values), settings)
-            built = replace(plan, overridable=_overridable(source, plan.feeds)), weights
+            program = source.load(shapes, values)
+            if settings.others:
+                each = [replace(settings, target=x.target, tuning=x.tuning) for x in (settings, *settings.others)]
+                programs, weights = fleet.build_fleet(program, each)
+            else:
+                only, weights = split.build(program, settings)
+                programs = [only]
+            overridable = _overridable(source, programs[0].feeds)
+            built = [replace(x, overridable=overridable) for x in programs], weights
             if entry:
                 cache.store(entry, *built, source.folder, files)
-    return built
+    return [replace(x, takes_all_cores=settings.takes_all_cores) for x in built[0]], built[1]
 
 
 def _overridable(source: Source, feeds: Sequence[Port]) -> tuple[str, ...]:
@@ -214,7 +231,8 @@ def _specialising_module(source: Source, settings: Settings, need: NeedsValues) 
             if content is not None
         }
         pinned = dict(zip((feed.name for feed in feeds), feed_shapes, strict=True))
-        return runnable(*_built(source, pinned, values, settings))
+        (program,), weights = _built(source, pinned, values, replace(settings, others=()))
+        return runnable(program, weights)
 
     def choose(arrays: list[Array]) -> Executable:
         # Inside a function or a branch, the need for one value may show only once another is known.

@@ -1,38 +1,63 @@
 """`einfuse.load`."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from einfuse._api.boundary_module import with_boundary
 from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import UnsupportedError
+from einfuse._base.errors import InputError, UnsupportedError
+from einfuse._base.limits import MOST_THREADS
 from einfuse._expr.memo import compiling
 from einfuse._host.executable import runnable
+from einfuse._host.fleet import best_for_host, unpacked
 from einfuse._host.ir import HostProgram
 from einfuse._host.saved.file import read_module
 from einfuse._runtime.plan import Plan
 from einfuse._target.gpu import AnyTarget, Dialect, Gpu
-from einfuse._target.host import lacking, usable_cores
+from einfuse._target.host import default_threads, lacking, usable_cores
 
 
-def load(path: str | os.PathLike[str] | bytes) -> Module:
-    """The module that `Module.save` wrote, or the bytes of its file. No kernel is compiled, and the weights are mapped.
+def load(path: str | os.PathLike[str] | bytes, threads: int | None = None) -> Module:
+    """The module that `Module.save` wrote, or the bytes of its file, with the best of its targets for this host.
 
-    The file holds native code, so trust it as you would a shared library. The module uses the threads that it was
-    compiled for, or the cores that this process may use if those are fewer.
+    The file holds native code, so trust it as you would a shared library. `threads` defaults to this host's cores, or
+    to the number that was given to `compile` if that is less.
     """
+    check_threads(threads)
     with compiling():  # sizes are interned
-        program, weights = read_module(path, usable_cores())
+        programs, stored = read_module(path)
+    program = best_for_host(programs)
     if missing := lacking(program.target):
         raise UnsupportedError(
             f"{'the module' if isinstance(path, bytes) else path} was compiled for a processor with "
-            f"{', '.join(missing)}, which this one lacks; compile the model here, or for a target that both have"
+            f"{', '.join(missing)}, which this one lacks; compile the model here, or add a target that it has"
         )
-    return with_boundary(module_of(program, weights))
+    return with_boundary(module_of(*unpacked(with_threads(program, threads), stored)))
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+
+
+def with_threads(program: HostProgram, threads: int | None) -> HostProgram:
+    usual = default_threads() if program.takes_all_cores else min(program.threads, usable_cores())
+    return replace(program, threads=int(threads or usual))
 
 
 def module_of(program: HostProgram | Plan, weights: Array) -> Module:
     return module_type(program.target)(program.feeds, runnable(program, weights))
+
+
+def module_of_fleet(programs: Sequence[HostProgram], stored: Array) -> Module:
+    """It keeps all the targets, to be saved or exported."""
+    module = module_of(*unpacked(best_for_host(programs), stored))
+    module._fleet = (tuple(programs), stored) if len(programs) > 1 else None
+    return module
 
 
 def module_type(target: AnyTarget) -> type[Module]:

@@ -14,7 +14,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, MayBroadcast
 from einfuse._base.origins import source_lines, with_names
 from einfuse._host.executable import Executable, runnable
-from einfuse._host.ir import ReadSize
+from einfuse._host.ir import HostProgram, ReadSize
 from einfuse._host.saved.file import parts_of, write_module
 from einfuse._runtime.feeds import converted
 from einfuse._runtime.plan import Call, Code, Port, RecordUse
@@ -73,6 +73,7 @@ class Module:
         self._overridable: tuple[str, ...] = ()
         self._overriding: Callable[[tuple[str, ...]], Module] | None = None
         self._broadcasting: Callable[[dict[str, tuple[int, ...]]], Module] | None = None
+        self._fleet: tuple[Sequence[HostProgram], Array] | None = None  # if it has several targets
         if isinstance(code, Executable):
             self._adopt(code)
         else:
@@ -144,8 +145,7 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the code and the weights to one file, for `einfuse.load`. No reader ever sees a part of it."""
-        executable = self._compiled()
-        write_module(path, executable.plan, executable.weights)
+        write_module(path, *self._stored())
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -183,6 +183,9 @@ class Module:
             )
         return self._overriding(fed)
 
+    def _stored(self) -> tuple[Sequence[HostProgram], Array]:
+        return self._fleet or ([self._compiled().plan], self._compiled().weights)
+
     def _compiled(self) -> Executable:
         if self._executable is None:
             raise InputError("the values of this model's inputs decide its shapes, so it is compiled at each new value")
@@ -218,4 +221,4 @@ class Module:
         program, weights = self._executable.plan, self._executable.weights
         if isinstance(program.target, Gpu):
             return module_of, (program, weights)
-        return load, (b"".join(parts_of(program, weights)),)
+        return load, (b"".join(parts_of(*self._stored())),)

@@ -78,6 +78,8 @@ def tune_watched(
             raise InputError("a tolerance needs real inputs to measure errors on, and takes the place of a precision")
     if cluster is None and (reason := mismatch(settings.target, settings.threads)):
         raise InputError(f"this machine cannot time kernels for the target {target!r}: {reason}")
+    if importlib.util.find_spec("lightgbm") is None:
+        raise UnsupportedError("tuning needs LightGBM: install the extra `tune` of einfuse")
     if cluster is not None and importlib.util.find_spec("ray") is None:
         raise UnsupportedError("tuning on a cluster needs Ray: install the extra `cluster` of einfuse")
     opened, pinned = open_source(source, settings.target), checked_shapes(shapes)

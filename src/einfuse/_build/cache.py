@@ -104,7 +104,7 @@ def store_kernel(entry: Path, compiled: object) -> None:
             _evict(KERNELS, LARGEST_CACHE // _KERNELS_SHARE)
 
 
-def load(entry: Path, beside: Path) -> tuple[HostProgram, Array] | None:
+def load(entry: Path, beside: Path) -> tuple[list[HostProgram], Array] | None:
     try:
         with entry.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
@@ -117,14 +117,14 @@ def load(entry: Path, beside: Path) -> tuple[HostProgram, Array] | None:
             file.readinto(weights.data)
         if _digest(entry, header, weights) != digest:
             return None
-        plan, files = pickle.loads(header)
+        programs, files = pickle.loads(header)
         if digests(beside, files) != files:
             return None
     except OSError:
         return None
     with contextlib.suppress(OSError):
         entry.touch()
-    return plan, weights
+    return programs, weights
 
 
 def digests(beside: Path, files: Iterable[str]) -> dict[str, str] | None:
@@ -135,12 +135,12 @@ def digests(beside: Path, files: Iterable[str]) -> dict[str, str] | None:
         return None
 
 
-def store(entry: Path, plan: HostProgram, weights: Array, beside: Path, files: dict[str, str] | None) -> None:
+def store(entry: Path, programs: list[HostProgram], weights: Array, beside: Path, files: dict[str, str] | None) -> None:
     """`files` has the `digests`, taken before they were read, of what the module depends on beyond its key."""
     if files is None or digests(beside, files) != files:
         return
     with contextlib.suppress(OSError):
-        header = pickle.dumps((plan, files))
+        header = pickle.dumps((programs, files))
         entry.parent.mkdir(parents=True, exist_ok=True)
         # After a power cut, the checksum tells.
         with ThreadPoolExecutor(1) as thread, replacing(entry, durable=False) as file:

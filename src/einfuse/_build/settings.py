@@ -18,6 +18,8 @@ class Settings:
     tuning: Tuning = field(default_factory=Tuning)
     state: Mapping[str, str] = field(default_factory=dict)  # for some inputs, the output that appends to each
     precision: Precision = Precision.HIGHEST
+    takes_all_cores: bool = False  # `threads` was left to the default
+    others: tuple["Settings", ...] = ()  # those of the further targets of the same module
 
     def report(self, activity: str, done: int = 0, total: int = 1) -> None:
         if self.progress is not None:

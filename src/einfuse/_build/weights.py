@@ -15,6 +15,7 @@ from einfuse._target.host import usable_cores
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import Constant, Stage, Tensor
 from einfuse._tensor.patterns import tested_axes
+from einfuse._tensor.provenance import Recipe, note_block
 
 
 class Weights:
@@ -23,7 +24,7 @@ class Weights:
     def __init__(self) -> None:
         self.offsets: list[int] = []
         self._numbers: dict[object, int] = {}
-        self._recipes: list[tuple[Constant | Stage, Mapping[Tensor, Constant]]] = []
+        self._recipes: list[Recipe] = []
         self._size = 0
 
     def add(self, tensor: Constant | Stage, operands: Mapping[Tensor, Constant]) -> int:
@@ -39,6 +40,7 @@ class Weights:
     def assemble(self) -> Array:
         """NumPy copies without the interpreter's lock, so threads share the work."""
         block = allocate(self._size)
+        note_block(dict(zip(self.offsets, self._recipes, strict=True)))
         with ThreadPoolExecutor(usable_cores()) as threads:
             copies = []
             for offset, (tensor, operands) in zip(self.offsets, self._recipes, strict=True):

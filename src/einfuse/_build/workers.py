@@ -13,13 +13,28 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, Pipe
-from typing import TypeVar
+from multiprocessing.connection import Pipe
+from typing import Any, TypeVar
 
 from einfuse._expr import memo
 
 Result = TypeVar("Result")
 _SWITCH_SECONDS = 2e-4  # how long a feeder waits for the interpreter, while its worker idles
+
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+
+    def _inheriting(handle: int) -> dict[str, Any]:
+        os.set_handle_inheritable(handle, True)
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NO_WINDOW}
+
+else:
+    from multiprocessing.connection import Connection
+
+    def _inheriting(handle: int) -> dict[str, Any]:
+        return {"pass_fds": [handle]}
 
 
 class Worker:
@@ -35,8 +50,8 @@ class Worker:
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *modules],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+                **_inheriting(theirs.fileno()),
             )
 
     def kill(self) -> None:

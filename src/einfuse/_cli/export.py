@@ -8,10 +8,10 @@ from einfuse._host.export.folder import export
 from einfuse._runtime.sizing import bind_sizes
 
 
-def write(subject: Subject, folder: Path, name: str) -> Report:
+def write(subject: Subject, folder: Path, name: str, system: str) -> Report:
     plan = subject.executable.plan
     usual = bind_sizes(plan.feeds, [array.shape for array in subject.arrays])
-    files, lacking = export(folder, name, plan, subject.executable.weights, usual)
+    files, lacking = export(folder, name, *subject.module._stored(), usual, system)
     return {"files": {str(path): path.stat().st_size for path in files}, "missing_linkers": lacking}
 
 

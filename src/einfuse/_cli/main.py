@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import dataclasses
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from einfuse._cli.subject import Report, open_model, prepare, print_preamble
 from einfuse._cli.terminal import plain_lines
 from einfuse._host.export.folder import check_name, file_names
 from einfuse._runtime.plan import RecordUse
+from einfuse._target.systems import HOST
 
 app = typer.Typer(
     help="Compile tensor expressions and ONNX models to native code, and run them.",
@@ -40,7 +42,13 @@ Shapes = Annotated[list[str] | None, typer.Option(metavar="NAME=1x3x224x224", he
 Target = Annotated[
     str, typer.Option(help="cpu for this host, cpu:<LLVM cpu name>, cuda, cuda:<architecture> or opencl.")
 ]
-Threads = Annotated[int | None, typer.Option(help="By default, all the cores that this process may use.")]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="cpu (this host, the default), cpu:<LLVM cpu name>, cuda[:<architecture>] or opencl. CPUs may repeat."
+    ),
+]
+Threads = Annotated[int | None, typer.Option(help="By default, the physical cores that this process may use.")]
 Records = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Use what tune recorded here.")]
 Precision = Annotated[str, typer.Option(help="highest; or high or medium, which let float32 products use bfloat16.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -52,7 +60,7 @@ def run_command(
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option(metavar="Y.npz", help="Save the outputs here.")] = None,
     shape: Shapes = None,
-    target: Target = "cpu",
+    target: Targets = None,
     threads: Threads = None,
     records: Records = None,
     precision: Precision = "highest",
@@ -74,7 +82,7 @@ def bench_command(
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option(help="Also save the report here, as JSON.")] = None,
     shape: Shapes = None,
-    target: Target = "cpu",
+    target: Targets = None,
     threads: Threads = None,
     records: Records = None,
     precision: Precision = "highest",
@@ -105,7 +113,7 @@ def explain_command(
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option(help="Save the explanation here instead of printing it.")] = None,
     shape: Shapes = None,
-    target: Target = "cpu",
+    target: Targets = None,
     threads: Threads = None,
     records: Records = None,
     precision: Precision = "highest",
@@ -138,12 +146,13 @@ def export_command(
     model: Model,
     output: Annotated[Path, typer.Option(metavar="DIR", help="Write the files here.")],
     name: Annotated[str, typer.Option(help="What the files and the C functions are called.")] = "model",
+    system: Annotated[str, typer.Option(help="linux, macos or windows; by default, this one.")] = HOST,
     state: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=OUTPUT", help="Let this output grow in place; may repeat.")
     ] = None,
     inputs: Inputs = None,
     shape: Shapes = None,
-    target: Target = "cpu",
+    target: Targets = None,
     threads: Threads = None,
     records: Records = None,
     precision: Precision = "highest",
@@ -158,13 +167,13 @@ def export_command(
         target,
         threads,
         records,
-        [output / file for file in file_names(name)],
+        [output / file for file in file_names(name, system)],
         state or [],
         precision=precision,
     )
     if subject.module._executable is None:
         raise UnsupportedError("the values of this model's inputs decide its shapes, so it has no one code to export")
-    report = export.write(subject, output, name)
+    report = export.write(subject, output, name, system)
     if as_json:
         print(json.dumps(report | {"records": subject.module.records._asdict()}, indent=2))
     else:
@@ -234,6 +243,8 @@ def _introduce(report: Report, records: Path | None) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a code page that lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="einfuse")
     except (Error, OSError) as error:

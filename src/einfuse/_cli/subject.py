@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from einfuse._api.compile import compile_module, settings_for, with_state
-from einfuse._api.load import load
+from einfuse._api.load import module_of_fleet, with_threads
 from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
@@ -20,9 +20,10 @@ from einfuse._cli.feeds import parse_shapes, parse_state, read_arrays
 from einfuse._cli.outputs import check_outputs
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
 from einfuse._expr.index import ZERO, Index
+from einfuse._expr.memo import compiling
 from einfuse._host.executable import Executable
 from einfuse._host.samples import pick_sizes, random_feeds
-from einfuse._host.saved.file import is_saved
+from einfuse._host.saved.file import is_saved, read_module
 from einfuse._runtime.plan import Call, Plan
 from einfuse._runtime.sizing import Sized, bind_sizes
 from einfuse._target.gpu import Gpu
@@ -117,7 +118,7 @@ def prepare(
     model: str,
     inputs: Path | None,
     shape_options: Sequence[str],
-    target: str,
+    target: Sequence[str] | None,
     threads: int | None,
     records: Path | None = None,
     outputs: Sequence[Path | None] = (),
@@ -125,14 +126,17 @@ def prepare(
     precision: str = "highest",
 ) -> Subject:
     shapes, feeds = parse_shapes(shape_options), read_arrays(inputs) if inputs else None
-    settings = with_state(settings_for(target, threads, records=records, precision=precision), parse_state(state))
+    settings = settings_for(target or "cpu", threads, records=records, precision=precision)
+    settings = with_state(settings, parse_state(state))
     source, shapes = open_model(model, shapes, feeds, [inputs, records], outputs)
     with compile_progress() as progress:
         start = time.perf_counter()
         if isinstance(source, str | Path) and is_saved(source):
-            if shapes or records or state or target != "cpu" or threads or settings.precision:
+            if shapes or records or state or target or settings.precision:
                 raise InputError(f"{source} is already compiled, so it takes no options of compiling")
-            module = load(source)
+            with compiling():
+                programs, stored = read_module(source)
+            module = module_of_fleet([with_threads(x, threads) if threads else x for x in programs], stored)
             settings = Settings(module._compiled().plan.target, module._compiled().plan.threads)
         else:
             module = compile_module(source, shapes, replace(settings, progress=progress))

@@ -121,11 +121,28 @@ def walk(block: Block) -> Iterator[Step]:
 
 
 @dataclass(frozen=True)
+class Unpacking:
+    """How one of several targets gets its `weight_bytes` from what they store together.
+
+    Each of `copies` is a stored offset, an offset of its own, and a length. `program` makes the rest: its feeds lie at
+    the stored offsets `sources`, its own weights at `program_weights`, and its results go to the offsets `targets`.
+    """
+
+    weight_bytes: int
+    copies: tuple[tuple[int, int, int], ...]
+    program: HostProgram | None = None
+    program_weights: int = 0
+    sources: tuple[int, ...] = ()
+    targets: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class HostProgram:
     """Plan `k` has its weights from offset `starts[k]`. `guards` repeats those that concern only the feeds' shapes.
 
     `state` pairs feeds with the results that they may come back as. `overridable` names the inputs that were compiled
-    with their defaults. `driver` is the object code of `lower.py`, or empty until that is made.
+    with their defaults. `driver` is the object code of `lower.py`, or empty until that is made. One that
+    `takes_all_cores` was given no number of threads, and once saved takes that of each host.
     """
 
     target: AnyTarget
@@ -139,6 +156,8 @@ class HostProgram:
     state: tuple[tuple[str, str], ...] = ()
     overridable: tuple[str, ...] = ()
     driver: bytes = b""
+    takes_all_cores: bool = False
+    unpacking: Unpacking | None = None
 
     @staticmethod
     def of(plan: Plan) -> HostProgram:

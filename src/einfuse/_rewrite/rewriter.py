@@ -29,6 +29,7 @@ from einfuse._tensor.ir import (
     tensor_of,
 )
 from einfuse._tensor.patterns import axes_in, instructions, points
+from einfuse._tensor.provenance import derived
 
 _SMALL_CONSTANT = 1 << 16  # up to this many elements, a folded constant may outgrow its operands
 _CHEAP = 3  # instructions that cost less than a store and a load
@@ -248,6 +249,6 @@ def _folded(stage: Stage) -> Tensor:
     if stage.size.hi > max(_SMALL_CONSTANT, 5 * sum(operand.size.hi for operand in operands)):
         return stage
     try:
-        return Constant(stage.name, evaluate(stage, {}, {}))
+        return derived(Constant(stage.name, evaluate(stage, {}, {})), stage)
     except InputError as error:
         raise InputError(f"{stage.origins[-1]}: {error}") from None

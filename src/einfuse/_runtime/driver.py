@@ -17,7 +17,7 @@ from einfuse._base.errors import InputError
 from einfuse._base.files import cache_folder, replacing
 from einfuse._base.machine_code import object_code
 from einfuse._runtime import systems
-from einfuse._runtime.linker import Library, find, linking
+from einfuse._runtime.linker import Library, linking
 from einfuse._runtime.native import launch, library, pool, python
 from einfuse._runtime.native.compiler import Native, symbol_of
 from einfuse._runtime.native.language import fields_of, linkages
@@ -95,7 +95,7 @@ def _find_in_python(symbol: str) -> int:
         return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[python.NUMPY_API[symbol]])
     if symbol.startswith(("Py", "_Py")):
         return ctypes.cast(ctypes.pythonapi[symbol], ctypes.c_void_p).value or 0
-    return find(symbol)
+    return int(systems.system_named(systems.HOST).find(symbol))
 
 
 class Runtime:

@@ -35,7 +35,7 @@ if sys.platform != "win32":
 
 def find(symbol: str) -> int:
     try:
-        return int(_system.find(symbol))
+        return int(_system.find_for_kernels(symbol))
     except AttributeError:
         raise CompilerError(f"cannot load the compiled code: it calls {symbol}, which the system lacks") from None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import sys
 
 import numpy as np
 
@@ -15,7 +16,7 @@ def allocate(size: int) -> Array:
     alignment = HUGE_PAGE if size >= HUGE_PAGE // 4 else ALIGNMENT
     length = -(-(size + SPARE_BYTES) // alignment) * alignment + alignment
     try:
-        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, length, access=mmap.ACCESS_DEFAULT if sys.platform == "win32" else mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot allocate {size:,} bytes: {error}") from None
     if alignment == HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

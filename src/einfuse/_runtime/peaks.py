@@ -11,6 +11,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.machine_code import object_code
 from einfuse._runtime.linker import Library
 from einfuse._runtime.memory import allocate
+from einfuse._runtime.systems import CONVENTION
 from einfuse._target.host import host_target
 
 _FMA_STEPS = 1000
@@ -130,7 +131,7 @@ def _source(loop: str, lanes: int) -> str:
         ends.append(f"store volatile {vector} %next{k}, ptr %destination")
     lines = [
         f"declare <{lanes} x float> {multiply_add}(<{lanes} x float>, <{lanes} x float>, <{lanes} x float>)",
-        "define void @probe(ptr %source, ptr %destination, i64 %steps, i64 %repeats) #0 {",
+        f"define {CONVENTION} void @probe(ptr %source, ptr %destination, i64 %steps, i64 %repeats) #0 {{",
         "entry:",
         f"%half = load {vector}, ptr %source",
         "br label %pass",

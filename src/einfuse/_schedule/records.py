@@ -1,6 +1,5 @@
 """The file of tuning records: JSON Lines that are only ever appended, and whose order does not matter."""
 
-import fcntl
 import json
 import math
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from einfuse._base.errors import InputError
+from einfuse._base.files import locked
 from einfuse._target.gpu import AnyTarget, Gpu
 
 VERSION = 1
@@ -106,10 +106,9 @@ def _lines(text: str) -> Iterator[str]:
 def append_records(path: Path, records: Iterable[Record]) -> None:
     """Creates the file if need be. Any number of processes may do this at once."""
     try:
-        with path.open("ab+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            end = file.seek(0, os.SEEK_END)
-            torn = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
+        with path.open("ab+") as file, locked(file):
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")
             file.write(("\n" * torn + "".join(record.line + "\n" for record in records)).encode())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write the records {path}: {getattr(error, 'strerror', error)}") from None

@@ -10,10 +10,11 @@ from einfuse._base.dtypes import Array
 from einfuse._base.limits import ALIGNMENT
 from einfuse._base.machine_code import object_code
 from einfuse._runtime.linker import Library
+from einfuse._runtime.systems import CONVENTION
 from einfuse._target.host import host_target
 
 _SOURCE = """
-define void @flush(ptr %start, i64 %bytes) nounwind {{
+define {convention} void @flush(ptr %start, i64 %bytes) nounwind {{
 entry:
   br label %loop
 loop:
@@ -32,7 +33,7 @@ done:
 
 def flush_source(is_x86: bool, unordered: bool) -> str:
     evict, wait = (f"clflush{'opt' * unordered} ($0)", "mfence") if is_x86 else ("dc civac, $0", "dsb ish")
-    return _SOURCE.format(evict=evict, wait=wait, line=ALIGNMENT)
+    return _SOURCE.format(evict=evict, wait=wait, line=ALIGNMENT, convention=CONVENTION if is_x86 else "")
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,4 +37,7 @@ def replace_onnxruntime() -> None:
 def execute(arguments: Sequence[str]) -> NoReturn:
     """Become `python ARGUMENTS`, with ONNX Runtime replaced there and in any Python that it starts."""
     path = os.pathsep.join(filter(None, [STAND_IN, os.environ.get("PYTHONPATH")]))
-    os.execve(sys.executable, [sys.executable, *arguments], os.environ | {"PYTHONPATH": path})
+    command, environment = [sys.executable, *arguments], os.environ | {"PYTHONPATH": path}
+    if sys.platform == "win32":  # where exec would return to the shell at once
+        sys.exit(subprocess.call(command, env=environment))
+    os.execve(sys.executable, command, environment)

@@ -36,7 +36,7 @@ def page_of(subject: Subject) -> str:
     add(head, "meta", http_equiv="Content-Security-Policy", content=_POLICY)
     add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     add(head, "title", f"{title} - einfuse")
-    add(head, "style", resources.files(__package__).joinpath("style.css").read_text())
+    add(head, "style", resources.files(__package__).joinpath("style.css").read_text("utf-8"))
     _summary(add(body, "header"), title, report)
     if report["kernels"]:
         _sections(body, subject, report)

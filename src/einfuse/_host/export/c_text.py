@@ -35,7 +35,7 @@ def example(name: str) -> str:
 
 
 def _template(file: str) -> string.Template:
-    return string.Template(resources.files(__package__).joinpath(file).read_text())
+    return string.Template(resources.files(__package__).joinpath(file).read_text("utf-8"))
 
 
 def _tensors(ports: Sequence[Port]) -> str:

@@ -2,17 +2,19 @@
 
 import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from einfuse._base.dtypes import Array
-from einfuse._base.machine_code import joined, object_code
+from einfuse._base.errors import UnsupportedError
+from einfuse._base.machine_code import joined, object_code, with_attributes
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import LARGEST_SIZE, product
 from einfuse._host.arithmetic import Arithmetic
 from einfuse._host.export.processor import requirements
-from einfuse._host.ir import HostProgram
+from einfuse._host.export.systems import System
+from einfuse._host.ir import HostProgram, Unpacking
 from einfuse._host.lower import MODEL, function_text, lower
 from einfuse._runtime.native import library, sessions
 from einfuse._runtime.native.compiler import symbol_of
@@ -34,6 +36,19 @@ MESSAGES = {
     Status.BAD_OUTPUT_SHAPE: "an output whose shape only the run can tell must be null",
     Status.BAD_SIZES: "the sizes are too large to compute with",
 }
+# Each Windows toolchain has another name for the function that touches the rax bytes of a large frame page by page, so
+# the object has its own, as the bytes of:
+# push rcx; push rax; lea rcx, [rsp+24]; next: cmp rax, 4096; jb last; sub rcx, 4096; test [rcx], al; sub rax, 4096;
+# jmp next; last: sub rcx, rax; test [rcx], al; pop rax; pop rcx; ret
+_PROBE = "einfuse.probe"
+_PROBE_BYTES = bytes.fromhex(
+    "5150 488d4c2418 483d00100000 7211 4881e900100000 8401 482d00100000 ebe7 4829c1 8401 5859c3"
+)
+_PROBE_ARRAY = f"[{len(_PROBE_BYTES)} x i8] [i8 {', i8 '.join(map(str, _PROBE_BYTES))}]"
+_PROBE_SOURCE = f"""
+define void @{_PROBE}() naked noinline nounwind prologue {_PROBE_ARRAY} {{
+  unreachable
+}}"""
 _CHECKSUM_WORDS = 1 << 20  # summed at a time
 
 
@@ -41,12 +56,22 @@ def port_axes(program: HostProgram) -> int:
     return max((len(port.shape) for port in (*program.feeds, *program.results)), default=0)
 
 
-def object_file(name: str, program: HostProgram, target: Target, weights: Array) -> bytes:
-    unit, limits = library.unit_for(target.triple, "linux"), _limits(program)
-    statuses = dict(
-        zip(dict.fromkeys([*limits, *program.all_guards]), itertools.count(Status.BAD_SIZES + 1), strict=False)
-    )
-    lower(program, unit, "driver.", statuses)
+def object_file(name: str, programs: Sequence[HostProgram], system: System, weights: Array) -> bytes:
+    """`programs` are for processors of one architecture, the best first."""
+    program, triple = programs[0], system.triple_for(cpu_of(programs[0]))
+    unit, limits = library.unit_for(triple, system.name), _limits(program)
+    guards = dict.fromkeys([*limits, *(guard for each in programs for guard in each.all_guards)])
+    statuses, kernels = dict(zip(guards, itertools.count(Status.BAD_SIZES + 1), strict=False)), dict[str, str]()
+
+    def lowered(part: HostProgram, prefix: str) -> Symbol:
+        lower(part, unit, prefix, statuses)
+        for code in part.codes:
+            kernels[code.symbol] = with_attributes(
+                zlib.decompress(code.source).decode(), f'"target-cpu"="{cpu_of(part).cpu}"'
+            )
+        return Symbol(prefix + MODEL)
+
+    variants = [_variant(each, lowered, f"driver{number}.") for number, each in enumerate(programs)]
     unit.define_text(_shapes_text(program, limits, statuses), library.FOR_DRIVERS, "")
     ranks = [len(port.shape) for port in (*program.feeds, *program.results)]
     ports = zip(
@@ -54,10 +79,9 @@ def object_file(name: str, program: HostProgram, target: Target, weights: Array)
     )
     messages = [MESSAGES.get(status, "unknown status") for status in range(Status.BAD_SIZES + 1)]  # type: ignore[call-overload]
     messages += [guard.filled(map(str, guard.shown)) for guard in statuses]
-    needs = requirements(target)
     export = sessions.Export(
-        variant_count=1,
-        variants=[sessions.Variant(model=Symbol("driver." + MODEL), requirement_count=len(needs), requirements=needs)],
+        variant_count=len(variants),
+        variants=variants,
         threads=program.threads,
         weight_bytes=weights.size,
         checksum=_checksum(weights),
@@ -72,9 +96,34 @@ def object_file(name: str, program: HostProgram, target: Target, weights: Array)
     public = {symbol_of(function): name + function.__name__.removeprefix("model") for function in sessions.ENTRIES}
     for function in sessions.ENTRIES:
         unit.define(function)
-    kernels = {code.symbol: zlib.decompress(code.source).decode() for code in program.codes}
-    source = joined([library.completed(unit, target.triple, "linux"), *kernels.values()], public)
-    return object_code(source, target.triple, target.cpu)
+    sources = [library.completed(unit, triple, system.name), *kernels.values()]
+    if system.name == "windows":
+        sources = [*(with_attributes(source, f'"probe-stack"="{_PROBE}"') for source in sources), _PROBE_SOURCE]
+    source = joined(sources, public, "dllexport" if system.name == "windows" else "default")
+    return object_code(source, triple, library.baseline(triple))
+
+
+def cpu_of(program: HostProgram) -> Target:
+    if not isinstance(program.target, Target):
+        raise UnsupportedError("only a model compiled for a CPU can be exported")
+    return program.target
+
+
+def _variant(program: HostProgram, lowered: Callable[[HostProgram, str], Symbol], prefix: str) -> sessions.Variant:
+    needs, unpacking = requirements(cpu_of(program)), program.unpacking or Unpacking(0, ())
+    return sessions.Variant(
+        model=lowered(program, prefix),
+        requirement_count=len(needs),
+        requirements=needs,
+        is_packed_here=program.unpacking is not None,
+        weight_bytes=unpacking.weight_bytes,
+        copy_count=len(unpacking.copies),
+        copies=[sessions.Copy(source=a, target=b, length=length) for a, b, length in unpacking.copies],
+        unpacker=lowered(unpacking.program, prefix + "unpacker.") if unpacking.program else 0,
+        unpacker_weights=unpacking.program_weights,
+        sources=unpacking.sources,
+        targets=unpacking.targets,
+    )
 
 
 def _limits(program: HostProgram) -> list[Guard]:

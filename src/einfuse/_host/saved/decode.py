@@ -6,7 +6,20 @@ from typing import Any
 from einfuse._base.dtypes import DType
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import ZERO, Index, Size, product
-from einfuse._host.ir import Block, Check, Draw, DropAxes, HostProgram, If, Launch, MakeRoom, ReadSize, Repeat, Step
+from einfuse._host.ir import (
+    Block,
+    Check,
+    Draw,
+    DropAxes,
+    HostProgram,
+    If,
+    Launch,
+    MakeRoom,
+    ReadSize,
+    Repeat,
+    Step,
+    Unpacking,
+)
 from einfuse._host.lower import driver_stamp
 from einfuse._host.saved.encode import OPERATIONS, Json
 from einfuse._runtime.plan import Call, Code, Plan, Port, RecordUse, Temporary
@@ -15,9 +28,9 @@ from einfuse._target import cpu
 _ATOMS = {name: kind for kind, name in OPERATIONS.items()}
 
 
-def decode(variant: Json, code: memoryview, threads: int) -> HostProgram:
+def decode(variant: Json, code: memoryview) -> HostProgram:
     """A driver that another release made is dropped, to be lowered again."""
-    decoder, host, driver = _Decoder(variant, code, threads), variant["host"], variant.get("driver", {})
+    decoder, host, driver = _Decoder(variant, code), variant["host"], variant.get("driver", {})
     return HostProgram(
         decoder.target,
         decoder.threads,
@@ -28,16 +41,28 @@ def decode(variant: Json, code: memoryview, threads: int) -> HostProgram:
         state=tuple((before, after) for before, after in host["state"]),
         overridable=tuple(host["overridable"]),
         driver=bytes(code[slice(*driver["object"])]) if driver.get("stamp") == driver_stamp() else b"",
+        takes_all_cores=variant["all_cores"],
+        unpacking=_unpacking(variant["unpacking"], code) if "unpacking" in variant else None,
     )
 
 
+def _unpacking(entry: Json, code: memoryview) -> Unpacking:
+    copies, program = tuple((a, b, length) for a, b, length in entry["copies"]), entry["program"]
+    offsets = entry["weights"], tuple(entry["sources"]), tuple(entry["targets"])
+    return Unpacking(entry["bytes"], copies, program and decode(program, code), *offsets)
+
+
+def _family(target: Json) -> cpu.Target:
+    return next((x for x in (cpu.AVX512, cpu.AVX2, cpu.SSE4) if x.cpu == target["cpu"]), cpu.NEON)
+
+
 class _Decoder:
-    def __init__(self, description: Json, code: memoryview, threads: int) -> None:
+    def __init__(self, description: Json, code: memoryview) -> None:
         target = description["target"]
         # The other fields guide only the compiler.
         names = {name: target[name] for name in ("triple", "cpu", "tune")}
-        self.target = replace(cpu.SSE4, features=tuple(target["features"]), **names)
-        self.threads: int = min(description["threads"], threads)
+        self.target = replace(_family(target), features=tuple(target["features"]), **names)
+        self.threads: int = description["threads"]
         self._code, self._values = code, list[Index]()
         for entry in description["values"]:
             self._values.append(self._value(*entry))

@@ -1,5 +1,6 @@
 """Describes a host program as JSON. Every key is spelt out here, so renaming a class or a field changes no file."""
 
+from collections.abc import Sequence
 from typing import Any, assert_never
 
 from einfuse._base.errors import UnsupportedError
@@ -15,28 +16,46 @@ Json = dict[str, Any]
 OPERATIONS: dict[type[Binary], str] = {FloorDiv: "div", Mod: "mod", Min: "min", Max: "max"}
 
 
-def encode(program: HostProgram) -> tuple[Json, bytes]:
+def encode(programs: Sequence[HostProgram]) -> tuple[Json, bytes]:
     """The description, and the code that its spans point into."""
+    code = bytearray()
+    variants = [_variant(program, code) for program in programs]
+    return {
+        "variants": variants,
+        "runtime": {"key": runtime_key(), "object": _Encoder(code).span(runtime_code())},
+    }, bytes(code)
+
+
+def _variant(program: HostProgram, code: bytearray) -> Json:
     if not isinstance(target := program.target, Target):
         raise UnsupportedError("only a module for a CPU can be saved")
-    encoder, driver = _Encoder(), program.driver or with_driver(program).driver
+    encoder, driver = _Encoder(code), program.driver or with_driver(program).driver
     host = {"main": encoder.block(program.main), "state": program.state, "overridable": program.overridable}
-    variant = {
+    variant: Json = {
         "target": {"triple": target.triple, "cpu": target.cpu, "tune": target.tune, "features": target.features},
         "threads": program.threads,
+        "all_cores": program.takes_all_cores,
         "plans": [encoder.plan(*part) for part in zip(program.plans, program.starts, strict=True)],
         "host": encoder.interface(program) | host,
         "driver": {"stamp": driver_stamp(), "object": encoder.span(driver)},
         "values": encoder.values,
     }
-    runtime = {"key": runtime_key(), "object": encoder.span(runtime_code())}
-    return {"variants": [variant], "runtime": runtime}, bytes(encoder.code)
+    if unpacking := program.unpacking:
+        variant["unpacking"] = {
+            "bytes": unpacking.weight_bytes,
+            "copies": unpacking.copies,
+            "program": unpacking.program and _variant(unpacking.program, code),
+            "weights": unpacking.program_weights,
+            "sources": unpacking.sources,
+            "targets": unpacking.targets,
+        }
+    return variant
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, code: bytearray) -> None:
         self.values: list[list[Any]] = []
-        self.code = bytearray()
+        self.code = code
         self._numbers: dict[Index | Atom, int] = {}
 
     def value(self, node: Index | Atom) -> int:

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from einfuse._host.saved.decode import decode
 from einfuse._host.saved.encode import encode
 from einfuse._runtime.driver import offer_runtime
 from einfuse._runtime.memory import allocate
+from einfuse._target.systems import HOST
 
 MAGIC = b"\x89einfuse\r\n\x1a\n"  # as in PNG, it does not survive a transfer as text
 VERSION = 2
@@ -29,9 +31,9 @@ _HEAD_BYTES = _FRONT.size + _LENGTHS.size
 _ALIGNMENT, _SPARE_BYTES = 64, 1024
 
 
-def parts_of(program: HostProgram, weights: Array) -> list[memoryview]:
+def parts_of(programs: Sequence[HostProgram], weights: Array) -> list[memoryview]:
     """The file, in pieces, so that the weights are not copied."""
-    description, code = encode(program)
+    description, code = encode(programs)
     text = json.dumps(description, separators=(",", ":")).encode()
     padding = bytes(-(_HEAD_BYTES + len(text) + len(code)) % _ALIGNMENT)
     front = _LENGTHS.pack(len(text), len(code), weights.size) + text + code + padding
@@ -41,8 +43,8 @@ def parts_of(program: HostProgram, weights: Array) -> list[memoryview]:
     return [memoryview(_FRONT.pack(MAGIC, VERSION, checksum.digest())), *parts]
 
 
-def write_module(path: object, program: HostProgram, weights: Array) -> None:
-    parts = parts_of(program, weights)
+def write_module(path: object, programs: Sequence[HostProgram], weights: Array) -> None:
+    parts = parts_of(programs, weights)
     try:
         with replacing(_checked(path)) as file:
             file.writelines(parts)
@@ -59,8 +61,8 @@ def is_saved(source: str | os.PathLike[str] | bytes) -> bool:
     return False
 
 
-def read_module(source: object, threads: int) -> tuple[HostProgram, Array]:
-    """The program, for at most so many threads, and its weights. `source` is a path, or the bytes of a file."""
+def read_module(source: object) -> tuple[list[HostProgram], Array]:
+    """The program for each target, and the weights. `source` is a path, or the bytes of a file."""
     if isinstance(source, bytes):
         path, data = "the module", allocate(len(source)).data  # bytes are not aligned
         data[:] = source
@@ -77,19 +79,25 @@ def read_module(source: object, threads: int) -> tuple[HostProgram, Array]:
         raise ProgramError(f"{path} is damaged: its checksum does not match")
     try:
         description = json.loads(bytes(data[_HEAD_BYTES:code_start]))
-        (variant,) = (format_1.upgraded(description) if version == 1 else description)["variants"]
+        variants = (format_1.upgraded(description) if version == 1 else description)["variants"]
         if runtime := description.get("runtime"):
             offer_runtime(runtime["key"], bytes(data[code_start:][slice(*runtime["object"])]))
-        program = decode(variant, data[code_start:weights_start], threads)
+        first, *others = (decode(variant, data[code_start:weights_start]) for variant in variants)
     except (LookupError, RecursionError, TypeError, ValueError) as error:
         raise ProgramError(f"{path} has a malformed description: {error!r}") from None
-    return program, np.frombuffer(data, np.uint8, weight_bytes, weights_start)
+    return [format_1.portable(first) if version == 1 else first, *others], np.frombuffer(
+        data, np.uint8, weight_bytes, weights_start
+    )
 
 
 def _mapped(path: object) -> memoryview:
     try:
         with _checked(path).open("rb") as file:
             _check_head(path, file.read(_HEAD_BYTES))
+            if HOST == "windows":  # where a mapped file cannot be replaced
+                data = allocate(file.seek(0, os.SEEK_END)).data
+                file.seek(0)
+                return data[: file.readinto(data)]
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

@@ -1,6 +1,15 @@
 """Translates the description of format 1 into that of format 2. docs/saved-format.md says how they differ."""
 
+import zlib
+from dataclasses import replace
+
+from einfuse._base.machine_code import object_code
+from einfuse._host.ir import HostProgram
 from einfuse._host.saved.encode import Json
+from einfuse._runtime.plan import Code
+from einfuse._target.cpu import Target
+from einfuse._target.host import lacking
+from einfuse._target.systems import HOST
 
 
 def upgraded(description: Json) -> Json:
@@ -15,7 +24,18 @@ def upgraded(description: Json) -> Json:
         launch = {"step": "launch", "plan": 0, "operands": range(feeds), "results": range(feeds, feeds + results)}
         description["host"] = plans[0] | {"main": {"steps": [launch], "results": launch["results"]}}
     description["host"] |= {"state": [], "overridable": []}
-    return {"variants": [description]}
+    return {"variants": [description | {"all_cores": False}]}
+
+
+def portable(program: HostProgram) -> HostProgram:
+    """Its objects were for Linux alone, so another system compiles their sources again."""
+    if HOST == "linux" or lacking(target := program.target) or not isinstance(target, Target):
+        return program
+
+    def again(code: Code) -> Code:
+        return replace(code, binary=object_code(zlib.decompress(code.source).decode(), target.triple, target.cpu))
+
+    return replace(program, plans=tuple(replace(plan, codes=tuple(map(again, plan.codes))) for plan in program.plans))
 
 
 def _drop_carriers(block: Json, plans: list[Json]) -> None:

@@ -37,12 +37,26 @@ class Requirement(Record):
     mask: int
 
 
+class Copy(Record):
+    source: int
+    target: int
+    length: int
+
+
 class Variant(Record):
-    """The code for one kind of processor."""
+    """The code for one kind of processor. If it `is_packed_here`, the rest is as in the host IR's `Unpacking`."""
 
     model: Model
     requirement_count: int
     requirements: Row[Requirement]
+    is_packed_here: bool
+    weight_bytes: int
+    copy_count: int
+    copies: Row[Copy]
+    unpacker: Model
+    unpacker_weights: int
+    sources: Row[int]
+    targets: Row[int]
 
 
 class Port(Record):
@@ -123,6 +137,12 @@ def _fill(session: Session, variant: Variant, path: int, threads: int) -> int:
         return Status.NO_MEMORY
     if status := _read_weights(path, session.weights.data):
         return status
+    if variant.is_packed_here:
+        stored, session.weights = session.weights, new_owned_block(variant.weight_bytes)
+        status = _unpack(session, variant, stored.data, threads) if session.weights else Status.NO_MEMORY
+        drop(stored)
+        if status:
+            return status
     session.context = open_context(variant.model, session.weights.data, session.pool, threads)
     if not (context := session.context):
         return Status.NO_MEMORY
@@ -130,6 +150,29 @@ def _fill(session: Session, variant: Variant, path: int, threads: int) -> int:
     context.entropy, context.writes_targets = system.entropy(), True
     grow_pool(session.pool, threads)
     return Status.NO_MEMORY if context.lacks_memory else Status.OK
+
+
+@native
+def _unpack(session: Session, variant: Variant, stored: int, threads: int) -> int:
+    own, model = session.weights.data, variant.unpacker
+    for place in range(variant.copy_count):
+        piece = variant.copies[place]
+        system.memmove(own + piece.target, stored + piece.source, piece.length)
+    if not model:
+        return Status.OK
+    if not (context := open_context(model, stored + variant.unpacker_weights, session.pool, threads)):
+        return Status.NO_MEMORY
+    for place in range(model.feed_count):
+        tensor, feed = context.registers[place], model.feeds[place]
+        tensor.data, tensor.element_bytes, tensor.rank = stored + variant.sources[place], feed.element_bytes, feed.rank
+        for axis in range(feed.rank):
+            tensor.shape[axis] = feed.extents[axis]
+    for place in range(model.output_count):
+        context.targets[place].data, context.targets[place].rank = own + variant.targets[place], -1
+    context.writes_targets = True
+    status = run(context)
+    close_context(context)
+    return status
 
 
 @native

@@ -6,13 +6,16 @@ Each defines the functions of `native/system.py` in native code, and these in Py
     install(address, code)            puts the code there, and makes it executable instead
     unmap(address, size)
     find(symbol) -> address           of a function of the C library, or of the system
+    find_for_kernels(symbol)          the same, to be called by System V's convention
 """
 
 import importlib
-import sys
 from types import ModuleType
 
-HOST = {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
+from einfuse._target.systems import HOST
+
+__all__ = ["CONVENTION", "HOST", "system_named"]
+CONVENTION = "win64cc" if HOST == "windows" else ""  # in LLVM IR, of a function that Python calls
 
 
 def system_named(name: str) -> ModuleType:

@@ -9,7 +9,7 @@ import platform
 
 from einfuse._runtime.native.language import Int32, Row, foreign, native, on_stack
 from einfuse._runtime.systems.posix import *  # noqa: F403
-from einfuse._runtime.systems.posix import checked, libc, make_executable
+from einfuse._runtime.systems.posix import checked, fopen, libc, make_executable
 from einfuse._target.cpu import TILE_REQUEST
 
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
@@ -41,6 +41,9 @@ def find(symbol: str) -> int:
     return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
 
 
+find_for_kernels = find
+
+
 @foreign
 def clock_gettime(clock: Int32, time: Row[int]) -> Int32: ...
 @foreign
@@ -56,6 +59,11 @@ def now() -> int:
     time = on_stack(2)
     clock_gettime(_CLOCK_MONOTONIC, time)
     return time[0] * 1_000_000_000 + time[1]
+
+
+@native
+def open_for_reading(path: int) -> int:
+    return fopen(path, b"rbe")
 
 
 @native

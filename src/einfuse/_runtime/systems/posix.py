@@ -115,8 +115,3 @@ def entropy() -> int:
     bits = on_stack(1)
     getentropy(bits, 8)
     return bits[0]
-
-
-@native
-def open_for_reading(path: int) -> int:
-    return fopen(path, b"rbe")

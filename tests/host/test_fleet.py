@@ -1,0 +1,78 @@
+"""Modules for several targets. `test_export.py` runs them on emulated processors."""
+
+import pickle
+
+import numpy as np
+import pytest
+from support import TARGETS, assert_same, onnx_model
+from support.random_models import RandomModel
+
+import einfuse
+from einfuse._api import load
+from einfuse._host import fleet
+from einfuse._host.saved.file import read_module
+from einfuse._target.host import lacking
+from einfuse._target.resolve import resolve_target
+
+RNG = np.random.default_rng(0)
+FLEET = ["cpu:x86-64-v2", "cpu:x86-64-v3", "cpu:sapphirerapids", "cpu:neoverse-n1"]
+MODELS = {
+    "float32": onnx_model(
+        "(float[9,256] x) => (float[9,300] y) { t = Gemm<transB=1>(x, w) y = MatMul(t, v) }",
+        w=RNG.standard_normal((200, 256), np.float32),
+        v=RNG.standard_normal((200, 300), np.float32),
+    ),
+    "int8": onnx_model(
+        "(uint8[9,1024] x) => (int32[9,1000] y) { y = MatMulInteger(x, w) }",
+        w=RNG.integers(-128, 128, (1024, 1000), np.int8),
+    ),
+    "convolution": onnx_model(
+        "(float[1,96,28,28] x) => (float[1,96,28,28] y) { y = Conv<pads=[1,1,1,1]>(x, w) }",
+        w=RNG.standard_normal((96, 96, 3, 3), np.float32),
+    ),
+}
+
+
+def each_that_runs_here(path, monkeypatch):
+    """The name of a target, and the module as a host loads it that has only that one."""
+    for name in FLEET:
+        if not lacking(only := resolve_target(name)):
+            monkeypatch.setattr(fleet, "lacking", lambda x, only=only: [] if x.features == only.features else ["it"])
+            yield name, einfuse.load(path, 2)
+            monkeypatch.undo()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_target_gets_the_code_and_weights_of_a_module_of_its_own(name, tmp_path, monkeypatch):
+    einfuse.compile(MODELS[name], target=FLEET, threads=2).save(path := tmp_path / "fleet.efm")
+    for target, module in each_that_runs_here(path, monkeypatch):
+        alone = einfuse.compile(MODELS[name], target=target, threads=2)
+        assert [x.binary for x in module.kernels] == [x.binary for x in alone.kernels]
+        np.testing.assert_array_equal(module._compiled().weights, alone._compiled().weights)
+    if name != "convolution":
+        assert read_module(path)[1].size < 1.1 * sum(len(x.raw_data) for x in MODELS[name].graph.initializer)
+
+
+def test_a_random_network_from_the_cache_and_pickled():
+    case, targets = RandomModel(3), [TARGETS[-1], "cpu:cortex-a72"]
+    expected = einfuse.compile(case.model, target=TARGETS[-1], threads=2).run(feeds := case.feeds())
+    first, cached = (einfuse.compile(case.model, target=targets, threads=2) for _ in range(2))
+    for module in (first, cached, pickle.loads(pickle.dumps(cached))):
+        assert_same(module.run(feeds), expected)
+
+
+def test_a_module_takes_the_cores_of_the_host_that_loads_it_unless_it_was_given_a_number(tmp_path, monkeypatch):
+    for threads in (None, 3):
+        einfuse.compile(MODELS["float32"], threads=threads).save(tmp_path / str(threads))
+    monkeypatch.setattr(load, "default_threads", lambda: 7)
+    monkeypatch.setattr(load, "usable_cores", lambda: 14)
+    modules = [einfuse.load(tmp_path / "None"), einfuse.load(tmp_path / "3"), einfuse.load(tmp_path / "3", threads=5)]
+    assert [module._compiled().plan.threads for module in modules] == [7, 3, 5]
+    x = RNG.standard_normal((9, 256), np.float32)
+    np.testing.assert_array_equal(modules[1](x), modules[2](x))
+
+
+@pytest.mark.parametrize("targets", [[], ["cpu", "opencl"]])
+def test_a_list_must_name_processors(targets):
+    with pytest.raises(einfuse.Error, match="one or more processors"):
+        einfuse.compile(MODELS["float32"], target=targets)
