@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import TARGETS, assert_same, onnx_model
+from support import TARGETS, assert_close, assert_same, onnx_model
 from support.random_models import RandomModel
 
 import einfuse
@@ -48,9 +48,12 @@ def test_each_target_gets_the_code_and_weights_of_a_module_of_its_own(name, tmp_
     for target, module in each_that_runs_here(path, monkeypatch):
         alone = einfuse.compile(MODELS[name], target=target, threads=2)
         assert [x.binary for x in module.kernels] == [x.binary for x in alone.kernels]
-        np.testing.assert_array_equal(module._compiled().weights, alone._compiled().weights)
-    if name != "convolution":
-        assert read_module(path)[1].size < 1.1 * sum(len(x.raw_data) for x in MODELS[name].graph.initializer)
+        if name == "convolution":  # Winograd's transform may round in another way
+            feeds = {"x": RNG.standard_normal((1, 96, 28, 28), np.float32)}
+            assert_close(module.run(feeds), alone.run(feeds))
+        else:
+            np.testing.assert_array_equal(module._compiled().weights, alone._compiled().weights)
+        assert read_module(path)[1].size < 1.3 * alone._compiled().weights.size
 
 
 def test_a_random_network_from_the_cache_and_pickled():

@@ -15,8 +15,9 @@ from einfuse._rewrite.winograd.exact import Exact
 from einfuse._rewrite.winograd.toom_cook import MOST_POINTS
 from einfuse._tensor.contraction import contraction_of, is_constant
 from einfuse._tensor.interpreter import evaluate
-from einfuse._tensor.ir import Stage, make_axes, tensor_of
+from einfuse._tensor.ir import Constant, Stage, make_axes, tensor_of
 from einfuse._tensor.patterns import has_conditions
+from einfuse._tensor.provenance import derived
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,16 @@ class Convolution:
         return [axis for axis in self.channels if axis in moved]
 
     @cached_property
+    def constant(self) -> Constant:
+        """The weights, over the taps, the channels and the features."""
+        stage = Stage("weights", self.taps + self.channels + self.features, self.weight)
+        return derived(Constant(f"{self.stage.name}_taps", evaluate(stage, {}, {})), stage)
+
+    @cached_property
     def weights(self) -> Array:
         """By tap, channel and filter."""
         groups = self.taps, self.channels, self.features
-        values = evaluate(Stage("weights", [axis for axes in groups for axis in axes], self.weight), {}, {})
-        return values.reshape([prod(axis.extent.hi for axis in axes) for axes in groups])
+        return self.constant.array.reshape([prod(axis.extent.hi for axis in axes) for axes in groups])
 
     def exact(self, size: int) -> Exact | None:
         return Exact(size, [tap.extent.hi for tap in self.taps]) if self.stage.dtype.is_integer else None

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from einfuse._base.dtypes import Array, DType
 from einfuse._expr import build
 from einfuse._expr.index import Axis, as_index
 from einfuse._expr.scalar import Expr
@@ -18,6 +19,25 @@ from einfuse._rewrite.winograd.convolution import Convolution, Tiling
 from einfuse._rewrite.winograd.isolation import isolated
 from einfuse._rewrite.winograd.toom_cook import matrices, transformed
 from einfuse._tensor.ir import Constant, Reducer, Stage, indices_of, tensor_of
+from einfuse._tensor.provenance import derived
+
+
+def _planes(convolution: Convolution, points: tuple[Axis, ...], matrix: Array) -> Expr:
+    """The transformed weights. NumPy computes them; the stage says how, for a module with several targets."""
+    rest, dtype = convolution.channels + convolution.features, convolution.image.dtype
+    planes = (matrix @ convolution.weights.reshape(matrix.shape[1], -1)).astype(dtype.numpy, copy=False)
+    shares = Constant("shares", matrix.reshape([axis.extent.hi for axis in points + convolution.taps]))
+    terms = (
+        build.apply(
+            "mul",
+            shares[[*indices_of(points), *tap]],
+            build.cast(convolution.constant[[*tap, *indices_of(rest)]], DType.FLOAT32),
+        )
+        for tap in np.ndindex(*(axis.extent.hi for axis in convolution.taps))
+    )
+    total = functools.reduce(functools.partial(build.apply, "add"), terms)
+    stage = Stage(f"{convolution.stage.name}_weights", points + rest, build.cast(total, dtype))
+    return derived(Constant(stage.name, planes.reshape([x.hi for x in stage.shape])), stage)[indices_of(points + rest)]
 
 
 def expand(rewriter: Rewriter, convolution: Convolution, size: int) -> Form:
@@ -45,11 +65,9 @@ def expand(rewriter: Rewriter, convolution: Convolution, size: int) -> Form:
     inputs = transformed(scatter, points, lambda offsets: padded.at([*indices_of(others), *tiling.pixel(offsets)]))
     spread = define("spread", (*points, *others, *grid), inputs)
 
-    matrix, kept = functools.reduce(np.kron, scale).astype(np.float32), points + channels + features
-    planes = (matrix @ convolution.weights.reshape(matrix.shape[1], -1)).astype(image.dtype.numpy, copy=False)
     factors = (
         spread.at([*indices_of((*points, *used)), *(image.indices[place] for place in joined), *indices_of(grid)]),
-        Constant(f"{stage.name}_weights", planes.reshape([axis.extent.hi for axis in kept]))[indices_of(kept)],
+        _planes(convolution, points, functools.reduce(np.kron, scale).astype(np.float32)),
     )
     rest = (*batch, *grid, *features)
     product = define(

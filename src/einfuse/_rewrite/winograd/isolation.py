@@ -50,8 +50,7 @@ def isolated(outputs: Expr, convolution: Convolution, tiling: Tiling, define: Ca
     batch, taps, channels = convolution.batch, convolution.taps, convolution.channels
     pixel = tiling.pixel([inner.index + tap.index for inner, tap in zip(tiling.inner, taps, strict=True)])
     kept = taps + channels + convolution.features
-    weights = Constant(f"{convolution.stage.name}_taps", convolution.weights.reshape([axis.extent.hi for axis in kept]))
-    term = apply("mul", convolution.at_pixel(convolution.image.indices, pixel), weights[indices_of(kept)])
+    term = apply("mul", convolution.at_pixel(convolution.image.indices, pixel), convolution.constant[indices_of(kept)])
     is_uneven = _is_uneven(convolution, tiling, define)
     axes = (*batch, *tiling.digits, *convolution.features)
     return build.when(is_uneven, define("plain", axes, build.wanted(is_uneven, term), taps + channels).value, outputs)
