@@ -111,6 +111,16 @@ def saved_command(
         deployment.saved(report, paths, threads, turns)
 
 
+@app.command("fleet")
+def fleet_command(
+    folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = TURNS, json: Json = None
+) -> None:
+    """Race a module saved for three targets, one of them this host, against one for this host alone."""
+    paths = _paths(folder, names)
+    with Report(threads, json) as report:
+        deployment.fleet(report, paths, threads, turns)
+
+
 @app.command("export")
 def export_command(
     folder: Folder,

@@ -18,6 +18,7 @@ from einfuse._runtime.sizing import bind_sizes
 LENGTHS = (32, 128)
 _TURN_SECONDS = 0.3
 _STARTS = 5
+_FLEET = ["cpu:x86-64-v3", "cpu", "cpu:neoverse-v1"]
 _FIRST_RESULT = """
 import sys, time, numpy, einfuse
 einfuse.load(sys.argv[1]).run(dict(numpy.load(sys.argv[2])))
@@ -50,6 +51,30 @@ def _saved_row(job: Job, turns: int) -> Row:
             starts.append(float(subprocess.check_output(command)) - start)
         row = {"name": job.path.stem, "bytes": file.stat().st_size, "first_result_seconds": statistics.median(starts)}
         return row | _in_turns(module, job.feeds, lambda runs: _mean_seconds(loaded, job.feeds, runs), turns)
+
+
+def fleet(report: Report, paths: Sequence[Path], threads: int, turns: int) -> None:
+    columns = [
+        Column("model", "name"),
+        Column("file, MB", "bytes", megabytes),
+        Column("three targets / one", "growth", ratio),
+        Column("load, ms", "load_seconds", milliseconds),
+        Column("native, ms", "ours_seconds", milliseconds),
+        Column("time / native", "ratio", ratio),
+    ]
+    report.table("fleet", columns, (_fleet_row(Job.saved(path, threads), turns) for path in paths))
+
+
+def _fleet_row(job: Job, turns: int) -> Row:
+    native = einfuse.compile(job.path, threads=job.threads)
+    with scratch.folder() as folder:
+        native.save(one := folder / "one.efm")
+        einfuse.compile(job.path, target=_FLEET, threads=job.threads).save(three := folder / "three.efm")
+        start, loaded = time.perf_counter(), einfuse.load(three)
+        row = {"name": job.path.stem, "load_seconds": time.perf_counter() - start, "bytes": three.stat().st_size}
+        checked_error(list(loaded.run(job.feeds).values()), list(native.run(job.feeds).values()))
+        row |= {"growth": three.stat().st_size / one.stat().st_size}
+        return row | _in_turns(native, job.feeds, lambda runs: _mean_seconds(loaded, job.feeds, runs), turns)
 
 
 def exported(report: Report, path: Path, lengths: Sequence[int], threads: int, turns: int) -> None:
