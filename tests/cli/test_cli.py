@@ -90,7 +90,7 @@ def test_random_inputs_are_valid_ids_and_masks_at_sizes_that_the_guards_allow(ei
         u = Add(a, t) y = Div(u, m) z = MatMul(x, w) }"""
     onnx.save(graph(text), "m.onnx")
     report = einfuse("run m.onnx --json")
-    assert report["sizes"] == {"b": 1, "s": 128, "c": 3}
+    assert report["sizes"] == {"b": 1, "s": 128, "b of x.0": 1, "c": 3}
     assert report["outputs"]["y"]["not_finite"] == 0
 
 
