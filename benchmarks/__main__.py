@@ -217,6 +217,21 @@ def quantized_command(
         quantized.run(report, paths, threads, turns)
 
 
+@app.command("precision")
+def precision_command(
+    folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = 7, json: Json = None
+) -> None:
+    """Measure the matrix units: models at each precision, resnet50_int8 if it is there, and narrow products."""
+    from benchmarks import precision
+
+    paths, int8 = _paths(folder, names or list(models.NAMES[:8])), folder / "resnet50_int8.onnx"
+    with Report(threads, json) as report:
+        precision.models(report, paths, threads, turns)
+        if int8.exists():
+            quantized.run(report, [int8], threads, turns)
+        precision.products(report, threads, turns)
+
+
 @app.command("decoding")
 def decoding_command(
     folder: Folder, names: Names = None, threads: Threads = CORES, turns: Turns = 11, json: Json = None

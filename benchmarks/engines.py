@@ -54,7 +54,7 @@ def ort(job: Job) -> Run:
     return functools.partial(ort_session(job).run, None, job.feeds)
 
 
-def openvino_model(job: Job) -> Any:
+def openvino_model(job: Job, in_float32: bool = True) -> Any:
     """Compiled for the shapes of the job's feeds, if it has any."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing OpenVINO reports usage
     import openvino as ov
@@ -63,12 +63,12 @@ def openvino_model(job: Job) -> Any:
     model = core.read_model(job.path)
     if job.feeds:
         model.reshape({name: list(shape) for name, shape in job.shapes.items()})
-    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job.threads}
-    return core.compile_model(model, "CPU", config)
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": job.threads}
+    return core.compile_model(model, "CPU", config | ({"INFERENCE_PRECISION_HINT": "f32"} if in_float32 else {}))
 
 
-def openvino(job: Job) -> Run:
-    request = openvino_model(job).create_infer_request()
+def openvino(job: Job, in_float32: bool = True) -> Run:
+    request = openvino_model(job, in_float32).create_infer_request()
     return lambda: list(request.infer(job.feeds, share_inputs=True, share_outputs=True).values())
 
 

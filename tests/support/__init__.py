@@ -33,7 +33,7 @@ def compile_scheduled(program, schedule, target="cpu", threads=2, rewrite=True):
 
     Without `rewrite`, the program is only put in normal form, so its elementwise stages are left to the schedule.
     """
-    settings = Settings(resolve_target(target), threads)
+    settings = Settings(resolve_target(target) if isinstance(target, str) else target, threads)
     normal = pipeline.rewrite(program, settings) if rewrite else compose_views(program)
     fused, instances = pipeline.fuse(normal, settings)
     kernels = dict.fromkeys(instance.kernel for instance in instances)

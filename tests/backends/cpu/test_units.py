@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -81,6 +82,19 @@ def test_every_number_of_rows(target, left, right, total):
             np.testing.assert_array_equal(results["y"], a.astype(float) @ b.astype(float))
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "total", "unit"),
+    [(*way.values, np.int8, "int32", "avx-vnni") for way in ways_to_run("alderlake")]
+    + [(*way.values, BF16, "float32", "bfdot") for way in ways_to_run("neoverse-v2")],
+)
+def test_the_other_units_of_one_row(target, dtype, total, unit):
+    target = replace(target, units=tuple(x for x in target.units if x.rows == 1))
+    a, b = whole(13, 131, dtype=dtype), whole(131, 43, dtype=dtype)
+    run = compile_for(target, {"y": product(ops.input("a", a.shape, a.dtype.name), ops.constant(b), total)})
+    assert unit in units_in(run.module)
+    np.testing.assert_array_equal(run({"a": a})["y"], a.astype(float) @ b.astype(float))
+
+
 @pytest.mark.parametrize("target", ways_to_run("sapphirerapids"))
 def test_every_depth_and_number_of_columns(target):
     a, b = ops.input("a", [35, "k"], "bfloat16"), ops.input("b", ["k", "n"], "bfloat16")
@@ -131,3 +145,20 @@ def test_a_module_asks_only_for_the_units_that_it_uses():
         return set(compile_for(AMX, y, runs=False)._executable.plan.target.features) - set(NAMED["x86-64-v4"].features)
 
     assert not features("float32") and features("bfloat16") == {"avx512bf16", "amx-tile", "amx-bf16"}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction"),
+    [
+        ("sapphirerapids", "int8", "tdpbusd"),
+        ("znver4", "bfloat16", "vdpbf16ps"),
+        ("alderlake", "int8", "vpdpbusd"),
+        ("neoverse-v2", "int8", "smmla"),
+        ("neoverse-v2", "bfloat16", "bfmmla"),
+    ],
+)
+def test_code_for_a_unit_has_its_instruction_and_calls_nothing(name, dtype, instruction):
+    a, b = ops.input("a", ["n", 200], dtype), ops.input("b", [200, 70], dtype)
+    module = compile_for(NAMED[name], product(a, b, "int32" if dtype == "int8" else "float32"), runs=False)
+    used = set(re.findall(r"\w+", "".join(backend_for(NAMED[name]).assembly(x.source) for x in module.kernels)))
+    assert instruction in used and not used & {"callq", "bl"}
