@@ -14,6 +14,7 @@ from benchmarks import (
     driving,
     frozen_graph,
     fusion,
+    generation,
     matmul,
     models,
     quantized,
@@ -34,6 +35,7 @@ Names = Annotated[list[str] | None, typer.Argument(help="Only these; by default,
 Threads = Annotated[int, typer.Option(min=1, help="For every engine and yardstick.")]
 Turns = Annotated[int, typer.Option(min=1, help="How many turns each contestant takes.")]
 Json = Annotated[Path | None, typer.Option(help="Save the figures here.")]
+Forms = Annotated[list[str] | None, typer.Option(help="int4, or a type of llama.cpp's such as Q4_K_M; may repeat.")]
 CORES, TURNS = default_threads(), 21
 
 
@@ -240,6 +242,40 @@ def decoding_command(
     paths = _paths(folder, names or list(decoding.NAMES))
     with Report(threads, json) as report:
         decoding.run(report, paths, threads, turns)
+
+
+@app.command("write-language-models")
+def write_language_models_command(folder: Path, names: Names = None, form: Forms = None) -> None:
+    """Write the files for `generation`. Needs the extras `models` and `bench-generate`."""
+    from benchmarks import write_language_models
+
+    for name in _known(names or list(generation.CONTEXTS), generation.CONTEXTS):
+        write_language_models.write(folder, name, form or generation.FORMS)
+
+
+@app.command("generation")
+def generation_command(
+    folder: Folder,
+    names: Names = None,
+    form: Forms = None,
+    context: Annotated[list[int] | None, typer.Option(min=1, max=7900, help="A prompt's length; may repeat.")] = None,
+    part: Annotated[list[str] | None, typer.Option(help="speed, quality or start; may repeat.")] = None,
+    prompts: Annotated[int, typer.Option(min=1, help="How many turns each takes at a prompt.")] = 3,
+    threads: Threads = CORES,
+    turns: Annotated[int, typer.Option(min=1, max=36, help="How many turns each takes at decoding.")] = 9,
+    json: Json = None,
+) -> None:
+    """Race language models against llama.cpp and ONNX Runtime; compare perplexities; time a start and its memory."""
+    names, every = _known(names or list(generation.CONTEXTS), generation.CONTEXTS), ["speed", "quality", "start"]
+    cases, parts = [(name, x) for name in names for x in form or generation.FORMS], _known(part or every, every)
+    with Report(threads, json) as report:
+        if "speed" in parts:
+            sized = [(name, x, context or generation.CONTEXTS[name]) for name, x in cases]
+            generation.speed(report, folder, sized, threads, prompts, turns)
+        if "quality" in parts:
+            generation.quality(report, folder, cases, threads)
+        if "start" in parts:
+            generation.start(report, folder, cases, threads)
 
 
 @app.command("serving")

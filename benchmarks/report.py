@@ -45,7 +45,7 @@ class Report:
     """Leaving its `with` block saves it, and ends the process with a failure if a summarised figure is missing."""
 
     def __init__(self, threads: int, path: Path | None) -> None:
-        wanted = ("einfuse", "onnxruntime", "openvino", "torch")
+        wanted = ("einfuse", "llama-cpp-python", "onnxruntime", "openvino", "torch")
         versions = {found.name: found.version for name in wanted for found in metadata.distributions(name=name)}
         self.data: Row = {"command": sys.argv[1:], "processor": processor(), "threads": threads, "versions": versions}
         self._path, self._has_failed = path, False

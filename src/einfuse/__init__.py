@@ -24,20 +24,22 @@ from einfuse._api.onnxruntime.session import InferenceSession
 from einfuse._base.errors import Error
 
 if TYPE_CHECKING:
+    from einfuse._api.generation.text import generate
     from einfuse._api.schedule import Schedule
     from einfuse._api.tune import tune
 else:
 
     def __getattr__(name: str) -> object:
-        """These need the whole compiler, which a compile that is served from the cache never imports."""
-        if name not in ("Schedule", "tune"):
+        """These need the whole compiler or an extra, which a compile that is served from the cache never imports."""
+        modules = {"Schedule": "schedule", "generate": "generation.text", "tune": "tune"}
+        if name not in modules:
             raise AttributeError(f"module 'einfuse' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"einfuse._api.{name.lower()}"), name)
+        return getattr(importlib.import_module(f"einfuse._api.{modules[name]}"), name)
 
 
 __version__ = "0.1.0"
 __all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "Schedule"]
-__all__ += ["compile", "jit", "load", "ops", "replace_onnxruntime", "tune"]
+__all__ += ["compile", "generate", "jit", "load", "ops", "replace_onnxruntime", "tune"]
 # So that `import einfuse as onnxruntime` is enough.
 __all__ += ["ExecutionMode", "GraphOptimizationLevel", "IOBinding", "OrtValue", "RunOptions", "SessionOptions"]
 __all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]

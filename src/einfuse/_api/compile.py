@@ -16,7 +16,7 @@ import numpy as np
 from einfuse._api.boundary_module import with_boundary
 from einfuse._api.load import check_threads, module_of_fleet, module_type
 from einfuse._api.module import Module
-from einfuse._api.sources import Reading, Scheduled, Shapes, Source, Values, open_source
+from einfuse._api.sources import AS_IT_IS, Reading, Scheduled, Shapes, Source, Values, open_source
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._base.precision import Precision
@@ -67,13 +67,22 @@ def compile(
     """
     settings = settings_for(target, threads, records=records, precision=precision)
     if not isinstance(source, Scheduled):
-        module = compile_module(source, shapes, with_state(settings, state))
-        if records is not None and module._executable and (module.records.stale or not module.records.hits):
-            warnings.warn(describe_use(module.records, records), stacklevel=2)
-        return with_boundary(module)
+        return users_module(with_state(settings, state), records, source, shapes)
     if shapes or state or records is not None or settings.others:
         raise InputError("a Schedule takes its shapes when it is made, and uses one target, and no records or state")
     return source._compile(settings, is_asked=(target, threads) != ("cpu", None))
+
+
+def users_module(
+    settings: Settings,
+    records: str | os.PathLike[str] | None,
+    source: object,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Module:
+    module = compile_module(source, shapes, settings)
+    if records is not None and module._executable and (module.records.stale or not module.records.hits):
+        warnings.warn(describe_use(module.records, records), stacklevel=3)
+    return with_boundary(module)
 
 
 def settings_for(
@@ -99,8 +108,10 @@ def settings_for(
     return replace(first, takes_all_cores=threads is None, others=tuple(others))
 
 
-def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings) -> Module:
-    opened, pinned = open_source(source, settings.target), checked_shapes(shapes)
+def compile_module(
+    source: object, shapes: Mapping[str, Sequence[int]] | None, settings: Settings, first: Reading = AS_IT_IS
+) -> Module:
+    opened, pinned = open_source(source, settings.target, first), checked_shapes(shapes)
     if isinstance(source, str | os.PathLike) and opened.folder != Path():  # text is already in memory
         source = Path(source).absolute()
 
@@ -115,13 +126,13 @@ def compile_module(source: object, shapes: Mapping[str, Sequence[int]] | None, s
         """Importing for these shapes takes little time, and refuses them if the model does."""
         if not unhinted:
             with compiling():
-                reopened(Reading()).load(shapes, {})
-            unhinted.append(read_as(Reading(takes_hints=False)))
+                reopened(first).load(shapes, {})
+            unhinted.append(read_as(first._replace(takes_hints=False)))
         return unhinted[0]
 
     module, unhinted = _module(_watched(opened, source), pinned, settings), list[Module]()
     if module._overridable:
-        module._overriding = lambda fed: read_as(Reading(fed))
+        module._overriding = lambda fed: read_as(first._replace(fed=fed))
     if opened.reading and module._executable and _shares_sizes(module._feeds):
         is_cheap_to_keep = isinstance(source, Path) or module._executable.weights.size < _LARGEST_KEPT
         module._broadcasting = broadcasting if is_cheap_to_keep else None
@@ -182,6 +193,7 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
         "shapes": sorted(shapes.items()),
         "reading": source.reading,
         "precision": settings.precision,
+        "finds_state": settings.finds_state,
         "target": settings.target,
         "others": [(other.target, other.tuning) for other in settings.others],
         "threads": settings.threads,

@@ -33,13 +33,17 @@ Values = Mapping[str, Array]
 
 
 class Reading(NamedTuple):
-    """Of an ONNX model: which inputs with defaults are `fed`, and whether the names of its dimensions are hints."""
+    """Of an ONNX model: which inputs with defaults are `fed`, and whether the names of its dimensions are hints.
+
+    A language model that `generates` takes one sequence, and gives the logits of its last token.
+    """
 
     fed: tuple[str, ...] = ()
     takes_hints: bool = True
+    generates: bool = False
 
 
-_AS_IT_IS = Reading()
+AS_IT_IS = Reading()
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Scheduled(abc.ABC):
         """`is_asked` says that the caller chose the settings."""
 
 
-def open_source(source: object, target: AnyTarget | None = None, reading: Reading = _AS_IT_IS) -> Source:
+def open_source(source: object, target: AnyTarget | None = None, reading: Reading = AS_IT_IS) -> Source:
     """With no `target`, for a CPU."""
     if isinstance(source, Source):
         return source
@@ -89,6 +93,8 @@ def _file(path: Path, target: AnyTarget | None, reading: Reading) -> Source:
     try:
         if path.suffix.lower() in (".onnx", ".ort"):
             return _onnx(path.absolute(), file_digest(path), target, reading)
+        if path.suffix.lower() in (".gguf", ".safetensors"):
+            return _language(path.absolute(), reading)
         if path.suffix.lower() == ".pb":
             return _tensorflow(path.absolute(), file_digest(path))
         if path.suffix.lower() == ".efm":
@@ -119,7 +125,8 @@ def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, 
     def load(shapes: Shapes, values: Values) -> Program:
         from einfuse._frontends.onnx import load
 
-        return load(model, shapes, values, widens_halves=not isinstance(target, Gpu), **reading._asdict())
+        is_for_cpu, batch = not isinstance(target, Gpu), 1 if reading.generates else None
+        return _as_read(load(model, shapes, values, is_for_cpu, reading.fed, reading.takes_hints, batch), reading)
 
     def files() -> list[str]:
         from einfuse._frontends.onnx.external import external_files
@@ -133,6 +140,31 @@ def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, 
         return with_defaults((read_model(model) if isinstance(model, Path) else model).graph)
 
     return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files, overridable, reading)
+
+
+def _language(path: Path, reading: Reading) -> Source:
+    """A checkpoint is all the safetensors files in the folder, and its settings."""
+    is_gguf = path.suffix.lower() == ".gguf"
+    shards = [] if is_gguf else sorted(x.name for x in path.parent.iterdir() if x.suffix == path.suffix)
+
+    def load(shapes: Shapes, values: Values) -> Program:
+        from einfuse._frontends.language.checkpoint import read_checkpoint
+        from einfuse._frontends.language.decoder import program_of
+        from einfuse._frontends.language.gguf_file import GgufFile
+
+        decoder = GgufFile(path).decoder() if is_gguf else read_checkpoint(path.parent, shards)
+        return _as_read(program_of(decoder, shapes), reading)
+
+    others = [] if is_gguf else ["config.json", *(name for name in shards if name != path.name)]
+    return Source(f"language {file_digest(path)} {others}", load, path.parent, others.copy, reading=reading)
+
+
+def _as_read(program: Program, reading: Reading) -> Program:
+    from einfuse._rewrite.last_row import with_last_row
+
+    names = [output.name for output in program.outputs]
+    place = names.index("logits") if "logits" in names else 0
+    return with_last_row(program, place, 1) if reading.generates and len(program.outputs[place].shape) == 3 else program
 
 
 def _tensorflow(path: Path, digest: str) -> Source:

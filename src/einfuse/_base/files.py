@@ -1,5 +1,6 @@
 """Where the cache is, and how files are written while other processes may read or write them."""
 
+import json
 import os
 import secrets
 import sys
@@ -7,13 +8,25 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import platformdirs
+
+from einfuse._base.errors import InputError
 
 DRAFT_SUFFIX = ".einfuse-draft"
 _WAITS = (0.01, 0.05, 0.2, 0.5, 1) if sys.platform == "win32" else ()  # seconds
 _LOCKED_BYTE = 2**31 - 2  # far beyond the data, since Windows bars readers from what is locked
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return found
 
 
 def cache_folder() -> Path:

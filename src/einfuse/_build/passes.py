@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import CompilerError
+from einfuse._base.precision import Precision
 from einfuse._build.settings import Settings
 from einfuse._rewrite.align import align_reductions
 from einfuse._rewrite.attention import use_online_softmax
+from einfuse._rewrite.blocks import use_block_dots
 from einfuse._rewrite.compressed import keep_weights_narrow
 from einfuse._rewrite.dots import use_dot_products
 from einfuse._rewrite.inline import inline_elementwise
@@ -52,6 +54,11 @@ def _separate_operands(program: Program, settings: Settings) -> Program:
     return separate_operands(program, stays_narrow)
 
 
+def _use_block_dots(program: Program, settings: Settings) -> Program:
+    target = settings.target
+    return use_block_dots(program, target.dot or "", target.lanes, settings.precision is Precision.MEDIUM)
+
+
 def _use_online_softmax(program: Program, settings: Settings) -> Program:
     return use_online_softmax(program, backend_for(settings.target).keys_a_block, settings.tuning.decide)
 
@@ -60,6 +67,7 @@ WRITTEN, NORMAL, INLINED = Level
 _INLINE = Pass("inline", NORMAL, INLINED, lambda x, _: inline_elementwise(x))
 PASSES = (
     Pass("sum as integers", WRITTEN, WRITTEN, lambda x, _: sum_as_integers(x), _has_dot),
+    Pass("block dots", WRITTEN, WRITTEN, _use_block_dots, _has_dot),
     Pass("keep weights narrow", WRITTEN, WRITTEN, lambda x, _: keep_weights_narrow(x)),
     Pass("compose views", WRITTEN, NORMAL, lambda x, _: compose_views(x)),
     _INLINE,

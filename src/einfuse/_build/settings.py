@@ -20,6 +20,7 @@ class Settings:
     precision: Precision = Precision.HIGHEST
     takes_all_cores: bool = False  # `threads` was left to the default
     others: tuple["Settings", ...] = ()  # those of the further targets of the same module
+    finds_state: bool = False  # every output that appends to an input is taken as `state`
 
     def report(self, activity: str, done: int = 0, total: int = 1) -> None:
         if self.progress is not None:

@@ -17,7 +17,7 @@ from einfuse._cli import bench, cache, explain, export, profile, run, tune
 from einfuse._cli.feeds import parse_shapes, read_arrays
 from einfuse._cli.page.document import page_of
 from einfuse._cli.subject import Report, open_model, prepare, print_preamble
-from einfuse._cli.terminal import plain_lines
+from einfuse._cli.terminal import compile_progress, plain_lines
 from einfuse._host.export.folder import check_name, file_names
 from einfuse._runtime.plan import RecordUse
 from einfuse._target.systems import HOST
@@ -226,6 +226,34 @@ def tune_command(
         tune.plot(result, plot)
     if result.interrupted:
         raise typer.Exit(130)
+
+
+@app.command("generate")
+def generate_command(
+    model: Annotated[str, typer.Argument(help="A .gguf or .onnx file, a model's folder, or hf:OWNER/REPO[/path].")],
+    prompt: Annotated[str | None, typer.Argument(help="If it is left out, standard input.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="Stop after so many.")] = 256,
+    temperature: Annotated[float | None, typer.Option(help="Sample, instead of picking the likeliest token.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among so many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest that add up to this share.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeat.")] = None,
+    chat: Annotated[bool, typer.Option(help="Whether the prompt goes through the model's chat template.")] = True,
+    threads: Threads = None,
+    precision: Annotated[str, typer.Option(help="highest, high or medium.")] = "highest",
+) -> None:
+    """Print a language model's answer as it comes, and then its tokens a second."""
+    from einfuse._api.generation.sampling import Sampler
+    from einfuse._api.generation.text import begin
+    from einfuse._cli import generate
+
+    sampler = Sampler(temperature, top_k, top_p, seed)
+    if prompt is None:
+        if sys.stdin.isatty():
+            print("Type a prompt, and end it with Ctrl-D.", file=sys.stderr)
+        prompt = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n")
+    with compile_progress() as progress:
+        generation = begin(model, prompt, max_new_tokens, sampler, chat, threads, precision, progress)
+    generate.show(generation)
 
 
 @app.command("exec", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})

@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from einfuse._api import hub
 from einfuse._api.compile import compile_module, settings_for, with_state
 from einfuse._api.load import module_of_fleet, with_threads
 from einfuse._api.module import Module
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._build.settings import Settings
-from einfuse._cli import hub, python_function
+from einfuse._cli import python_function
 from einfuse._cli.feeds import parse_shapes, parse_state, read_arrays
 from einfuse._cli.outputs import check_outputs
 from einfuse._cli.terminal import compile_progress, counted, duration, plain

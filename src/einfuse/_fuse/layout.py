@@ -17,6 +17,7 @@ from einfuse._tensor.patterns import consumers_of, estimate, switch_axes
 
 _AS_IT_LIES = -1  # in place of a column
 _WORTH_TRYING = 1.7  # times the cost of the best column, for a search
+_FEW_ROWS = 32
 _LONGEST_WINDOW = 16  # taps
 _PACKING, _REORDERING = 0.3, 0.25  # of a product's time: copying its panels, and storing it in another order
 _ROWS_TO_TRANSPOSE = 16  # whose products take as long as transposing their panel
@@ -77,7 +78,8 @@ class Layouts:
             for index, stride in zip(read.indices, strides, strict=True)
             if axis in index.vars
         ]
-        return min(moves, default=0)
+        is_gathered = any(axis in lookup.vars for index in read.indices for lookup in index.lookups)
+        return (max if is_gathered else min)(moves, default=0)
 
     def by_memory(self, stage: Stage, axes: tuple[Axis, ...], ignoring: Axis | None = None) -> list[Axis]:
         """The axes in the order of the stage's largest operand. One that it lacks stays behind its neighbour."""
@@ -111,6 +113,10 @@ class Layouts:
             return tuple(map(stage.axes.index, self.by_memory(stage, stage.axes)))
         self.roles[stage], column = roles, stage.axes[roles.column]
         others = self.by_memory(stage, tuple(axis for axis in stage.axes if axis is not column), column)
+        if not roles.has_weights and any(stage.shape[row].value is None for row in roles.rows):
+            # Tiles and blocks take the last axis of rows. One of a few, as of heads that share keys, repays no packing.
+            few = [stage.axes[row] for row in roles.rows if stage.shape[row].hi <= _FEW_ROWS]
+            others.sort(key=lambda axis: axis not in few)
         return tuple(map(stage.axes.index, [*others, column]))
 
     def _unstrided(self, stage: Stage, order: tuple[int, ...], consumers: list[Tensor]) -> set[int]:

@@ -16,7 +16,7 @@ from einfuse._expr.scalar import Read, Source
 from einfuse._fuse.groups import Alignment, Group, Partition, paired
 from einfuse._fuse.layout import Layouts
 from einfuse._target.gpu import AnyTarget
-from einfuse._tensor.contraction import contraction_of, epilogue_of
+from einfuse._tensor.contraction import block_dots_of, contraction_of, epilogue_of
 from einfuse._tensor.ir import Constant, Decide, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
     carried_stage,
@@ -150,6 +150,8 @@ class _Fuser:
                     return "its reader needs several of its batches at once"
         if not all(sides) or any(not self._has_weights(stage) for stage in sides[0] + sides[1]):
             return ""
+        if all(map(block_dots_of, sides[0] + sides[1])):
+            return ""  # they share a tile, and with a single row a barrier would cost as much as either
         passed = [x for stage in b.stages for x in stage.operands if self.partition.group_of.get(x) is a]
         room = self.threads * self.target.l2_bytes
         if any(stage in a.attached for stage in sides[0]):
@@ -236,7 +238,7 @@ class _Fuser:
             panels = self._panels(stage)
             shared = [stage.axes[axis] for axis in alignment[stage]]
             rows = [axis for axis in shared if all(axis not in read.vars for read in panels)]
-            if column in shared or not rows:
+            if column in shared or not rows or block_dots_of(stage):
                 return "its reader needs whole columns of it"
             used = [axis for axis in stage.all_axes if axis not in shared and any(axis in r.vars for r in panels)]
             size = prod(estimate(axis.extent) for axis in used) * stage.dtype.bytes

@@ -58,13 +58,17 @@ def rotate(
     g.require(x.shape[3] - 2 * half, "cannot rotate {} pairs in a head of {}", half, x.shape[3])
 
     def rotated(i: Shape) -> Expr:
-        pair, side = (i[3] // 2, i[3] % 2) if interleaved else (i[3] % half, i[3] // half)
-        first, second = (wide[(*i[:3], 2 * pair + n if interleaved else pair + n * half)] for n in (0, 1))
         row = build.lookup(build.cast(position(i[0], i[2]), DType.INT64), cos.shape[0])
-        c, s = (build.cast(table[row, pair], wide.dtype) for table in (cos, sin))
-        turned = build.select(
-            build.less(side, 1), sub(mul(first, c), mul(second, s)), add(mul(second, c), mul(first, s))
-        )
+
+        def turn(pair: Index) -> tuple[Expr, Expr]:
+            first, second = (wide[(*i[:3], 2 * pair + n if interleaved else pair + n * half)] for n in (0, 1))
+            c, s = (build.cast(table[row, pair], wide.dtype) for table in (cos, sin))
+            return sub(mul(first, c), mul(second, s)), add(mul(second, c), mul(first, s))
+
+        if interleaved:
+            turned = build.select(build.less(i[3] % 2, 1), *turn(i[3] // 2))
+        else:  # dividing would split the features' axis, in attention and its caches too
+            turned = build.when(build.less(i[3], half), turn(i[3])[0], turn(i[3] - half)[1])
         return build.when(build.less(i[3], 2 * half), turned, wide[i])
 
     return cast(g, g.compute("rotary", x.shape, rotated), x.dtype)

@@ -52,7 +52,8 @@ def _joined(low: Expr, high: Expr, low_bits: int) -> Expr:
 
 
 def _entry(table: Sequence[float], place: Expr) -> Expr:
-    return Constant("table", np.array(table, np.float32))[build.lookup(place, as_index(len(table)))]
+    entries = Constant("table", np.array(table, np.int8 if isinstance(table[0], int) else np.float32))
+    return cast(entries[build.lookup(place, as_index(len(table)))], DType.FLOAT32)
 
 
 def _five_bits(b: _Block, at: int, j: Index) -> Expr:
@@ -73,7 +74,7 @@ def _with_six_bit_scales(b: _Block, j: Index, steps: Expr) -> Expr:
     def scale(which: int) -> Expr:
         first = b.byte(4 + 4 * which + j // 32 % 4)
         later = _joined(b.field(12, 4, 4, 4 * which + j // 32 % 4), apply("shr", first, 6), 4)
-        return _times(b.real(2 * which), select(build.less(j, 128), apply("and", first, 63), later))
+        return _times(b.real(2 * which), select(build.less(j // 32, 4), apply("and", first, 63), later))
 
     return sub(_times(scale(0), steps), scale(1))
 

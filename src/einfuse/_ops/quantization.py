@@ -13,6 +13,9 @@ from einfuse._ops.scalars import add, div, mul, saturate, sub
 from einfuse._ops.views import reshape, unsqueeze
 from einfuse._tensor.ir import Constant, Reducer, Shape, Tensor
 
+ACTIVATIONS_A_BLOCK = 32
+_SMALLEST_RANGE = 1e-36  # 127 over a smaller one would overflow
+
 
 def spread(g: Builder, parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     """A scale or zero for all of `x`, for each place along `axis`, or for each `block` of it, made to broadcast."""
@@ -77,6 +80,27 @@ def dequantize_blocks(g: Builder, steps: Tensor, scales: Tensor, zeros: Tensor |
         return add(offset, mul(build.cast(steps[i], DType.FLOAT32), scales[at]))
 
     return g.compute("dequantize", steps.shape, element)
+
+
+def rounded_by_blocks(g: Builder, x: Tensor, block: int = ACTIVATIONS_A_BLOCK) -> Tensor:
+    """float32, with each element a whole number of 127ths of the largest in its block of the last axis."""
+    blocks = reshape(g, x, [*x.shape[:-1], x.shape[-1] // block, block])
+
+    def magnitude(i: Shape, k: Shape) -> Expr:
+        """As bits, whose order is that of the numbers, and puts NaN above them all."""
+        return build.apply("and", build.bitcast(blocks[(*i, *k)], DType.INT32), 0x7FFFFFFF)
+
+    bits = g.reduce("largest", blocks.shape[:-1], [block], Reducer.MAX, magnitude)
+    largest = elementwise(g, "largest", lambda value: build.bitcast(value, DType.FLOAT32), bits)
+    scale = elementwise(g, "scale", lambda top: mul(top, 1 / 127), largest)
+    inverse = elementwise(g, "inverse", lambda top: div(127, build.apply("max_any", top, _SMALLEST_RANGE)), largest)
+
+    def step(i: Shape) -> Expr:
+        return build.cast(build.cast(build.apply("round", mul(blocks[i], inverse[i[:-1]])), DType.INT32), DType.INT8)
+
+    steps = g.compute("steps", blocks.shape, step)
+    rounded = g.compute("rounded", blocks.shape, lambda i: mul(build.cast(steps[i], DType.FLOAT32), scale[i[:-1]]))
+    return reshape(g, rounded, x.shape)
 
 
 def round_to(g: Builder, steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:

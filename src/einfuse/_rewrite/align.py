@@ -6,6 +6,7 @@ s[m] = sum(x[m, k]);  y[a, b] = f(s[a * 4 + b])   ->   s[a, b] = sum(x[a * 4 + b
 from einfuse._expr.index import ZERO, Axis, Index, product
 from einfuse._expr.mapper import Mapper
 from einfuse._rewrite.rewriter import Form, Rewriter
+from einfuse._tensor.contraction import block_dots_of
 from einfuse._tensor.ir import Program, Stage, Tensor, flatten, indices_of, row_major_strides
 from einfuse._tensor.patterns import consumers_of, estimate
 
@@ -16,6 +17,7 @@ def align_reductions(program: Program) -> Program:
         stage: found
         for stage in program.tensors
         if isinstance(stage, Stage) and stage.reducer and stage not in results and len(consumers[stage]) == 1
+        if not block_dots_of(stage)  # whose weights are laid out for its columns
         if (found := _factors(stage, consumers[stage][0]))
     }
     rewriter = Rewriter(program)

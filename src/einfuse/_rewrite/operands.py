@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
-from einfuse._expr.index import ONE, ZERO, Axis, Index, Var
+from einfuse._expr.index import ONE, ZERO, Axis, Index, Var, product
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, postorder, reads_in
 from einfuse._rewrite.affine import affine_of
@@ -15,7 +15,7 @@ from einfuse._rewrite.compressed import is_compressed
 from einfuse._rewrite.rewriter import Form, Rewriter, as_written
 from einfuse._tensor.contraction import columns_of, contraction_of, unwidened
 from einfuse._tensor.ir import Program, Reducer, Stage, Tensor
-from einfuse._tensor.patterns import axes_in, consumers_of, has_conditions, instructions
+from einfuse._tensor.patterns import axes_in, consumers_of, has_conditions, instructions, points
 
 _CHEAP = 10  # instructions, of which the tests of a padding take most
 
@@ -31,6 +31,8 @@ def separate_operands(program: Program, stays_narrow: Callable[[DType], bool]) -
             return operand
         value, position = over_windows(stored, stage)
         if len(position) == len(stage.all_axes) or (len(position) >= len(axes_in(stored)) and not columns_of(stage)):
+            return operand
+        if product(axis.extent for axis in position) is points(stage) and not has_conditions(stored):  # nothing repeats
             return operand
         read = rewriter.define(Stage(stage.name + "_operand", tuple(position), value, origins=stage.origins))
         return build.cast(Form(tuple(position), read).at(list(position.values())), operand.dtype)

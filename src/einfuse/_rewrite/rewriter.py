@@ -12,6 +12,7 @@ from einfuse._expr.index import ONE, ZERO, Axis, FloorDiv, Index, Mod, Var, is_w
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, Source, postorder, reads_in
 from einfuse._rewrite.tables import band, progression
+from einfuse._tensor.contraction import block_dots_of
 from einfuse._tensor.elements import read_tensor
 from einfuse._tensor.interpreter import evaluate
 from einfuse._tensor.ir import (
@@ -117,7 +118,7 @@ class Rewriter:
             body = Mapper(units, read_tensor).expr(body)
         reduce_axes = [axis for axis in reduce_axes if axis not in units]
         axes = [axis for axis in stage.axes if axis not in units and not (shrink and _can_ignore(axis, body))]
-        while found := _divided_axis(body, [*(x for x in axes if not _stays_whole(x, stage, body)), *reduce_axes]):
+        while found := divided_axis(body, [*(x for x in axes if not _stays_whole(x, stage, body)), *reduce_axes]):
             axis, divisor = found
             outer, inner = Axis(axis.name + "q", axis.extent // divisor), Axis(axis.name + "r", divisor)
             body = Mapper({axis: outer.index * divisor + inner.index}, read_tensor).expr(body)
@@ -216,16 +217,23 @@ def _can_ignore(axis: Axis, body: Expr) -> bool:
 
 
 def _stays_whole(axis: Axis, stage: Stage, body: Expr) -> bool:
-    """A contraction's row is not split to suit how its operand is stored, since that would spread to all after it."""
+    """A contraction's row is not split to suit how its operand is stored, since that would spread to all after it.
+
+    Nor is a row that is gathered from a packed table.
+    """
     if stage.reducer is None:
-        return False
+        tables = (x for x in reads_in(body) if isinstance(x.source, Constant) and x.dtype.is_integer)
+        found = [(x, atom) for x in tables for index in x.indices for atom in index.lookups]
+        return any(axis in read.vars and axis not in lookup.vars for read, lookup in found)
+    if block_dots_of(stage):
+        return True
     reads = [read for read in reads_in(body) if not read.vars.isdisjoint(stage.reduce_axes)]
     addresses = [flatten(read.indices, row_major_strides(tensor_of(read).shape)) for read in reads]
     moving = [read for read in reads if axis in read.vars and isinstance(read.source, Stage)]
     return 0 < len(moving) < len(reads) and all(address.stride(axis) is not None for address in addresses)
 
 
-def _divided_axis(body: Expr, axes: list[Axis]) -> tuple[Axis, Index] | None:
+def divided_axis(body: Expr, axes: list[Axis]) -> tuple[Axis, Index] | None:
     """An axis that the body divides by a proper factor of its extent."""
     for node in postorder([body]):
         for index in node.indices:

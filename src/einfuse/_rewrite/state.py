@@ -42,10 +42,12 @@ def grow_in_place(program: Program, state: Mapping[str, str]) -> Program:
 
 
 def appending_pairs(program: Program) -> dict[str, str]:
-    """All that `grow_in_place` could take as `state`."""
+    """Those that `grow_in_place` could take as `state`, and whose result the input can take back."""
     pairs = itertools.product(range(len(program.inputs)), range(len(program.outputs)))
     return {
-        program.inputs[x].name: program.outputs[y].name for x, y in pairs if _growing_axis(program, (x, y)) is not None
+        program.inputs[x].name: program.outputs[y].name
+        for x, y in pairs
+        if (axis := _growing_axis(program, (x, y))) is not None and program.inputs[x].shape[axis].value is None
     }
 
 

@@ -14,7 +14,7 @@ from math import prod
 from einfuse._expr.build import unmarked
 from einfuse._expr.index import Axis
 from einfuse._expr.memo import remembered
-from einfuse._expr.scalar import Expr, Op, Read
+from einfuse._expr.scalar import Expr, Op, Read, postorder
 from einfuse._tensor.ir import Reducer, Stage, Tensor, indices_of, tensor_of
 from einfuse._tensor.patterns import estimate, has_conditions
 
@@ -139,6 +139,16 @@ def dots_of(stage: Stage) -> list[Op]:
         term, dots = term.args[0], [term.args[1], *dots]
     found = [x for x in (term, *dots) if isinstance(x, Op) and x.name.startswith("dot_")]
     return found if len(found) > len(dots) and stage.reducer is Reducer.SUM else []
+
+
+def block_dots_of(stage: Stage) -> tuple[Op, ...]:
+    """The integer dot products in each term of a float sum, as in a product of operands quantised by blocks."""
+    return _integer_dots(stage.body) if stage.reducer is Reducer.SUM and stage.dtype.is_float else ()
+
+
+@remembered
+def _integer_dots(term: Expr) -> tuple[Op, ...]:
+    return tuple(x for x in postorder([term]) if isinstance(x, Op) and x.name.startswith("dot_") and x.dtype.is_integer)
 
 
 def reduced_reads(stage: Stage) -> list[Read]:

@@ -106,6 +106,12 @@ def evaluate(tensor: Tensor, values: Mapping[Tensor, Array], sizes: Mapping[Var,
         return _reduce(tensor, ranges, values, sizes)
 
 
+def evaluate_part(value: Expr, ranges: Mapping[Axis, range]) -> Array:
+    """A value that reads only constants, with a dimension for each of these ranges of its axes."""
+    with np.errstate(all="ignore"):
+        return _Grid(ranges, {}, {}).whole(value)
+
+
 def _reduce(stage: Stage, ranges: dict[Axis, range], values: Mapping[Tensor, Array], sizes: Mapping[Var, int]) -> Array:
     assert stage.reducer is not None
     if stage.reducer is Reducer.SCALED_SUM:

@@ -107,7 +107,9 @@ class Constant(Tensor):
         read = super().__getitem__(indices)
         if self.array.size == 1:
             return build.const(self.array.item(), self.dtype)
-        known = [i.value for i, n in zip(read.indices, self.array.shape, strict=True) if i.value in range(n)]
+        known = [
+            i.lo for i, n in zip(read.indices, self.array.shape, strict=True) if i.value is not None and 0 <= i.lo < n
+        ]
         return build.const(self.array[tuple(known)].item(), self.dtype) if len(known) == self.rank else read
 
 

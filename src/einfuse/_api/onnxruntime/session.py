@@ -8,10 +8,11 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from einfuse._api.compile import compile, settings_for
+from einfuse._api.compile import settings_for, users_module
 from einfuse._api.load import load
 from einfuse._api.onnxruntime.binding import IOBinding, OrtValue
 from einfuse._api.onnxruntime.compiled import Compiled
@@ -74,8 +75,9 @@ class InferenceSession:
         if self._saved and settings:
             raise InputError(f"a saved module is already compiled, so it takes no {', '.join(settings)}")
         threads = self._sess_options.intra_op_num_threads or None
-        settings_for(settings.get("target", "cpu"), threads)  # its refusal would be taken for one of symbolic shapes
-        self._compiled = Compiled(self._model, functools.partial(compile, threads=threads, **settings), self._saved)
+        target, records, precision = map(settings.get, ("target", "records", "precision"), ("cpu", None, "highest"))
+        chosen = replace(settings_for(target, threads, records=records, precision=precision), finds_state=True)
+        self._compiled = Compiled(self._model, functools.partial(users_module, chosen, records), self._saved)
         self._settings = settings
 
     def run(

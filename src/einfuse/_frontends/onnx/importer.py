@@ -50,11 +50,13 @@ def load(
     widens_halves: bool = True,
     fed: Sequence[str] = (),
     takes_hints: bool = True,
+    batch: int | None = None,
 ) -> Program:
     """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants.
 
     So are those that have initializers, unless `shapes` or `fed` names them.
     With `widens_halves`, float16 values stay in float32 between operators. `names.py` says what hints are.
+    `batch` pins the first extent of every input that has several and leaves it open.
     """
     model, path = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source)
     graph, values = model.graph, values or {}
@@ -71,7 +73,7 @@ def load(
 
     named = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim}
     try:
-        inputs = declare_inputs(graph, shapes, fed)
+        inputs = declare_inputs(graph, shapes, fed, batch)
     except Error:
         _entered(_Importer(Builder(), model, path, widens_halves), model)  # what is wrong with the nodes comes first
         raise
@@ -304,7 +306,17 @@ class _Importer:
             return self._subgraph(attributes[name].g, arguments, scope)
 
         wanted = list(map(bool, proto.output))
-        node = Node(proto.op_type, signature, inputs, wanted, attributes, self._values, self._path, run_graph)
+        node = Node(
+            proto.op_type,
+            signature,
+            inputs,
+            wanted,
+            attributes,
+            self._values,
+            self._path,
+            run_graph,
+            self._halves is not None,
+        )
         if operator not in CONVERTERS:
             body = definition(signature, proto, inputs, attributes)
             caller = replace(scope, origin=self.g.origin)

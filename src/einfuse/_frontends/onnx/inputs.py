@@ -22,7 +22,9 @@ def with_defaults(graph: onnx.GraphProto) -> list[str]:
     return [info.name for info in graph.input if info.name in stored]
 
 
-def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], fed: Sequence[str]) -> list[Input]:
+def declare_inputs(
+    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], fed: Sequence[str], batch: int | None = None
+) -> list[Input]:
     """In the model's order. Those with defaults are constants, not inputs, unless `shapes` or `fed` names them."""
     dims = [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
     check_text([*(info.name for info in (*graph.input, *graph.output)), *dims])
@@ -33,6 +35,8 @@ def declare_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], 
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, infos))}")
     declared = {name: _dimensions(info, shapes.get(name)) for name, info in infos.items()}
     pinned = _pinned_sizes(declared, shapes)
+    if batch is not None:
+        pinned |= {x[0]: batch for x in declared.values() if len(x) > 1 and isinstance(x[0], str)}
 
     def extent(dimension: _Dimension) -> Index:
         dimension = pinned.get(dimension, dimension)

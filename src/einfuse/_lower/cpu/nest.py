@@ -62,6 +62,7 @@ from einfuse._schedule.nest import Block, Kind, Loop, Nest, Site
 from einfuse._schedule.regions import Span, Spans, regions_inside, whole, with_terms
 from einfuse._schedule.tensorize import TILES_A_SIDE
 from einfuse._target.cpu import Target
+from einfuse._tensor.contraction import block_dots_of
 from einfuse._tensor.ir import Reducer, Tensor
 from einfuse._tensor.patterns import is_long_chain
 
@@ -379,6 +380,13 @@ class _Lowering:
         block, loop, reducer = frame.block, loops[0], frame.block.stage.reducer
         if not frame.computes or block.unit or block.position(loop.name) <= self._deepest_site[block.name]:
             return body
+        if block_dots_of(block.stage):  # each term is a chain of dot products
+            is_tile = loop.name == next((x.name for x in block.loops if x.is_expanded and not block.reduces(x)), None)
+            return (
+                [Reordered(body, partial(interleaved, most=self.target.registers // 2))]
+                if is_tile and frame.in_registers
+                else body
+            )
         if reducer is None or loop.kind is Kind.VECTOR:
             return [Reordered(body, interleaved)] if is_long_chain(block.stage.body) else body
         if frame.in_registers and block.reduces(loop):

@@ -13,11 +13,11 @@ from einfuse._tensor.ir import Reducer
 _MOST_TOGETHER = 4
 
 
-def interleaved(lines: list[Statement]) -> list[Statement]:
+def interleaved(lines: list[Statement], most: int = _MOST_TOGETHER) -> list[Statement]:
     """The code for distinct points of one stage, each too long for the processor to look past, in groups."""
     if len(lines) < 2 or not (writes := _writes(lines)):
         return lines
-    return [Together(writes[start : start + _MOST_TOGETHER]) for start in range(0, len(writes), _MOST_TOGETHER)]
+    return [Together(writes[start : start + most]) for start in range(0, len(writes), most)]
 
 
 def by_last_load(lines: list[Statement]) -> list[Statement]:

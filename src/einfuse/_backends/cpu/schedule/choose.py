@@ -1,11 +1,16 @@
 """Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives several."""
 
+from collections.abc import Callable
+from functools import partial
+
 from einfuse._backends.cpu.schedule.attention import schedule_attention
+from einfuse._backends.cpu.schedule.block_dots import block_dot_variants
 from einfuse._backends.cpu.schedule.one_row import row_count, with_one
 from einfuse._backends.cpu.schedule.phases import LONG_ROW, ROWS_A_THREAD, is_narrow_product, schedule_phases
 from einfuse._backends.cpu.schedule.products import schedule_product
 from einfuse._backends.cpu.schedule.rows import schedule_rows
 from einfuse._backends.cpu.schedule.single import schedule_root
+from einfuse._backends.cpu.schedule.split_attention import split_attention
 from einfuse._backends.cpu.schedule.strips import Strips
 from einfuse._backends.interface import Variant, at_least
 from einfuse._backends.script import Script
@@ -19,10 +24,16 @@ from einfuse._tensor.patterns import carried_stage
 
 
 def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
+    if found := block_dot_variants(kernel, target, threads):
+        return found
     usual = _variants(kernel, target, threads)
     if not kernel.shared or (rows := row_count(kernel)) is None:
         return usual
-    if (steps := _fused_steps(Script(with_one(kernel, rows), target, threads), kernel)) is None:
+    if carried := carried_stage(kernel.stages):
+        steps = _legal_steps(Script(kernel, target, threads), kernel, partial(split_attention, carried, rows))
+    else:
+        steps = _legal_steps(Script(with_one(kernel, rows), target, threads), kernel, _schedule_fused)
+    if steps is None:
         return usual
     many = at_least(rows.index, 2)
     return [*(Variant(x.steps, x.chosen * many) for x in usual), Variant(steps, 1 - many)]
@@ -36,16 +47,16 @@ def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
 
     strips = Strips.of(kernel, target, threads)
     apart = ONE - strips.fits if strips else _wants_phases(kernel, threads)
-    if apart is ONE or (steps := _fused_steps(Script(kernel, target, threads), kernel)) is None:
+    if apart is ONE or (steps := _legal_steps(Script(kernel, target, threads), kernel, _schedule_fused)) is None:
         return [Variant(in_phases())]
     fused = Variant(steps, 1 - apart)
     return [fused] if apart is ZERO else [fused, Variant(in_phases(), apart)]
 
 
-def _fused_steps(script: Script, kernel: Kernel) -> tuple[Step, ...] | None:
-    """Those of one launch, if they are legal on `kernel`."""
+def _legal_steps(script: Script, kernel: Kernel, schedule: Callable[[Script], None]) -> tuple[Step, ...] | None:
+    """Those that `schedule` writes, if they are legal on `kernel`."""
     try:
-        _schedule_fused(script)
+        schedule(script)
         replay(kernel, script.steps, script.target)
     except ScheduleError:
         return None

@@ -12,7 +12,7 @@ from einfuse._schedule.nest import Kind
 from einfuse._schedule.steps import Pack, Tensorize
 from einfuse._schedule.tensorize import unit_for
 from einfuse._target.units import Unit
-from einfuse._tensor.contraction import is_constant, product_of
+from einfuse._tensor.contraction import block_dots_of, is_constant, product_of
 from einfuse._tensor.ir import Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, estimate, has_conditions, instructions, is_long_chain
 
@@ -138,6 +138,8 @@ def _pack_strided_constants(script: Script, name: str, tile: Tile) -> None:
     stage = script.stage(name)
     if tile.vector is None or tile.vector >= len(stage.all_axes) or has_conditions(stage.body):
         return
+    if block_dots_of(stage):
+        return  # its weights are in panels already
     vector = stage.all_axes[tile.vector]
     for number, read in enumerate(stage.reads):
         axes: list[Axis] = [axis for axis in stage.all_axes if axis in read.vars and axis is not vector]

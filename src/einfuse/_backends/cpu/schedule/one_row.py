@@ -16,7 +16,7 @@ def row_count(kernel: Kernel) -> Size | None:
     """The size that counts the rows of a contraction whose packed operand grows with another size."""
     for stage in kernel.stages:
         if (found := product_of(stage)) and not found.has_weights:
-            rows = product(stage.axes[axis].extent for axis in found.rows).atom
+            rows = product(stage.shape[axis] for axis in found.rows if stage.shape[axis].value is None).atom
             lengths = product(axis.extent for axis in stage.all_axes[stage.rank - 1 :])
             if isinstance(rows, Size) and rows.index.lo <= 1 and lengths.vars - {rows}:
                 return rows

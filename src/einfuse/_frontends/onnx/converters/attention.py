@@ -9,7 +9,7 @@ from einfuse._base.dtypes import DType
 from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.build import apply, index_value
-from einfuse._expr.index import ZERO, Index, as_index, maximum, minimum
+from einfuse._expr.index import ONE, ZERO, Index, as_index, maximum, minimum
 from einfuse._expr.scalar import Expr
 from einfuse._frontends.onnx.converters.fused import plus
 from einfuse._frontends.onnx.extensions import MICROSOFT
@@ -21,7 +21,7 @@ from einfuse._ops.builder import Builder, check_rank
 from einfuse._ops.contractions import matmul
 from einfuse._ops.scalars import add, div, mul, sub
 from einfuse._ops.views import narrow, reshape, split, squeeze, unsqueeze
-from einfuse._tensor.ir import Shape, Tensor
+from einfuse._tensor.ir import Reducer, Shape, Tensor
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -118,9 +118,19 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
     for room in (queries - fresh, -minimum(fresh, queries - fresh)):
         g.require(room, "there are {} new keys for {} queries", fresh, queries)
 
-    def start(entry: Index, count: Index = queries) -> Expr:
+    def given_start(entry: Index, count: Index) -> Expr:
         """Of the last `count` tokens. A first prompt may be padded, and then has fewer keys than queries."""
         return apply("max", sub(_wide(lasts[entry]), index_value(count - 1)), 0)
+
+    def earliest(count: Index) -> Index:
+        """The least start, as a size. What lies before it stays as it is, so a cache can grow in place."""
+        if (key := ("earliest start", node.input(5), count)) not in g.memo:
+            least = g.reduce("earliest", [], [batch], Reducer.MIN, lambda _, k: given_start(k[0], count))
+            g.memo[key] = g.measure(least[()])
+        return g.resolve([g.memo[key]])[0]
+
+    def start(entry: Index, count: Index = queries) -> Expr:
+        return index_value(earliest(count)) if node.is_for_cpu and batch is ONE else given_start(entry, count)
 
     def position(entry: Index, token: Index) -> Expr:
         if positions is None:
@@ -148,9 +158,11 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
             if fresh is ZERO:
                 return build.when(apply("lt", token, 0), old, zero)
             added = new[i[0], i[1], build.lookup(token, fresh), i[3]]
-            return build.when(
-                apply("lt", token, 0), old, build.when(apply("lt", token, index_value(fresh)), added, zero)
-            )
+            later = build.when(apply("lt", token, index_value(fresh)), added, zero)
+            value = build.when(apply("lt", token, 0), old, later)
+            if past is None or not node.is_for_cpu:
+                return value
+            return build.when(build.less(i[2], minimum(earliest(fresh), length)), past[i], value)
 
         return g.compute("present", [*new.shape[:2], maximum(length, total), new.shape[3]], element)
 
@@ -166,7 +178,8 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
             is_seen = apply("and", is_seen, apply("le", 0, age))
         if node["local_window_size"] >= 0:
             is_seen = apply("and", is_seen, apply("lt", age, node["local_window_size"]))
-        return build.select(is_seen, biased(score, i), _LOWEST)
+        # Only a window can hide every key from a query.
+        return build.select(is_seen, biased(score, i), _LOWEST if node["local_window_size"] >= 0 else -np.inf)
 
     k, v = (narrow(g, x, 2, 0, total) for x in cached)
     return merge_heads(g, attend(g, heads[0], k, v, node["scale"], adjust)), *cached

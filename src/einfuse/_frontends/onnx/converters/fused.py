@@ -16,7 +16,7 @@ from einfuse._ops.builder import Builder, axis_of, check_rank
 from einfuse._ops.contractions import matmul, squared_distances
 from einfuse._ops.generators import full
 from einfuse._ops.normalization import layer_norm, rms_norm
-from einfuse._ops.quantization import dequantize_blocks, unpacked
+from einfuse._ops.quantization import ACTIVATIONS_A_BLOCK, dequantize_blocks, rounded_by_blocks, unpacked
 from einfuse._ops.views import narrow, reshape, transpose
 from einfuse._tensor.ir import Tensor
 
@@ -127,7 +127,7 @@ def _embed_norm(g: Builder, node: Node) -> Sequence[Tensor]:
 
 @converts(f"{MICROSOFT}.MatMulNBits")
 def _matmul_bits(g: Builder, node: Node) -> Tensor:
-    """Computed in float32 whatever the `accuracy_level`, which is only a least accuracy."""
+    """`accuracy_level` is only a least accuracy. At 4, which is that of bytes, `A` is rounded to them by blocks."""
     depth, width, block, bits = node["K"], node["N"], node["block_size"], node.choice("bits", {2: 2, 4: 4, 8: 8})
     if min(depth, width) < 1 or block < 8 or block % 8:
         raise ProgramError("K and N must be positive, and block_size a positive multiple of 8")
@@ -141,5 +141,10 @@ def _matmul_bits(g: Builder, node: Node) -> Tensor:
     elif given is not None:
         zeros = unpacked(g, reshape(g, given, [width, ceil_div(blocks * bits, 8)]), bits, blocks)
     weights = dequantize_blocks(g, steps, reshape(g, node.input(2), [width, blocks]), zeros, block)
-    y = matmul(g, cast(g, node.x, DType.FLOAT32), transpose(g, weights, [1, 0]))
+    x, length = cast(g, node.x, DType.FLOAT32), math.gcd(ACTIVATIONS_A_BLOCK, block, depth)
+    if node["accuracy_level"] == 4 and length >= ACTIVATIONS_A_BLOCK // 2 and not depth % block:
+        check_rank(x, 1)
+        g.equate(x.shape[-1], depth, "A has rows of length {}, but K is {}")
+        x = rounded_by_blocks(g, x, length)
+    y = matmul(g, x, transpose(g, weights, [1, 0]))
     return cast(g, plus(g, y, node.optional(5)), node.x.dtype)

@@ -1,0 +1,1 @@
+"""`einfuse.generate`: text from a language model."""

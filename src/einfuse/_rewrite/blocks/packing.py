@@ -1,0 +1,155 @@
+"""Stores a quantised matrix in panels of columns, so that one vector has the same word of each column's block.
+
+The steps keep their number of bits, as planes of 8, 4, 2 and 1. Masking a word of a plane gives a group of four
+neighbouring steps as bytes, and shifting it first gives the next group.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from einfuse._base.dtypes import Array, DType
+from einfuse._expr import build
+from einfuse._expr.build import apply, cast
+from einfuse._expr.index import Axis, Index, IndexLike, as_index
+from einfuse._expr.mapper import Mapper
+from einfuse._expr.scalar import Expr, Op
+from einfuse._rewrite.blocks.pattern import Quantized, period_of, range_of
+from einfuse._rewrite.rewriter import divided_axis
+from einfuse._tensor.interpreter import evaluate_part
+from einfuse._tensor.ir import Constant
+
+_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_ELEMENTS_AT_ONCE = 1 << 19  # whose intermediate values stay in cache
+_SHORT_AXIS = 8  # NumPy is slow along one, so it is walked in Python
+
+
+class _Plane(NamedTuple):
+    """`bits` bits of each step, from `low` upward, in the words of a block from `first`."""
+
+    low: int
+    bits: int
+    first: int
+
+
+class Packed:
+    """An element is `(stored + shift) * scale + offset`. Blocks have `length` elements, and are laid out for `dot`."""
+
+    def __init__(self, name: str, matrix: Quantized, length: int, panel: int, dot: str) -> None:
+        self.name, self.matrix, self.length, self.panel, self.dot = name, matrix, length, panel, dot
+        low, high = range_of(matrix.steps)
+        bits = max((high - low).bit_length(), 1)
+        bits += bits == 7 or length * bits % 32 != 0
+        sizes = [size for size in (8, 4, 2, 1) if bits & size]
+        lows = itertools.accumulate(sizes, initial=0)
+        self._planes = [_Plane(at, size, at * length // 32) for at, size in zip(lows, sizes, strict=False)]
+        self._is_signed = bits == 8 and dot == "dot_int8"
+        self._words = Constant(f"{name}_words", self._packed_steps(low + 128 * self._is_signed, bits * length // 32))
+        self.shift = matrix.shift + low + 128 * self._is_signed
+        self._stored = functools.cache(self._store)
+        self.scale, self.offset = self._stored(matrix.scale), matrix.offset and self._stored(matrix.offset)
+        del self._stored
+
+    def operands(self, column: Index, block: Index) -> Iterator[Expr]:
+        """The words of a block for the dot product, in the order of their elements."""
+        halves, spread = ((0, 8), _EACH_HALF) if self.dot == "dot_int16" else ((0,), _EACH_BYTE)
+        for group, half in itertools.product(range(self.length // 4), halves):
+            parts = []
+            for low, bits, first in self._planes:
+                word = self._word(column, block, first + group * bits // 8)
+                shift = group * bits % 8 + half - low
+                word = apply("shr" if shift > 0 else "shl", word, abs(shift)) if shift else word
+                mask = ((1 << bits) - 1 << low) * spread
+                parts.append(word if mask == 0xFFFFFFFF else apply("and", word, mask))
+            yield functools.reduce(functools.partial(apply, "or"), parts)
+
+    def at(self, value: Expr, column: Index, depth: Index) -> Expr:
+        """The scale or the offset of an element."""
+        return Mapper({self.matrix.column: column, self.matrix.depth: depth}).expr(value)
+
+    def element(self, column: Index, depth: Index) -> Expr:
+        group, byte = depth % self.length // 4, depth % 4
+        byte = byte % 2 * 2 + byte // 2 if self.dot == "dot_int16" else byte
+        steps: Expr = build.const(self.shift - 128 * self._is_signed, DType.INT32)
+        for low, bits, first in self._planes:
+            word = self._word(column, depth // self.length, first + group // (8 // bits))
+            shift = cast(build.index_value(group % (8 // bits) * bits + 8 * byte), DType.INT32)
+            field = apply("and", apply("shr", word, shift), (1 << bits) - 1)
+            steps = apply("add", steps, apply("xor", field, 128) if self._is_signed else apply("shl", field, low))
+        value = apply("mul", cast(steps, DType.FLOAT32), self.at(self.scale, column, depth))
+        return apply("add", value, self.at(self.offset, column, depth)) if self.offset else value
+
+    def _word(self, column: Index, block: Index, number: IndexLike) -> Expr:
+        return self._words[column // self.panel, block, number, column % self.panel]
+
+    def _packed_steps(self, zero: int, words: int) -> Array:
+        matrix, panel = self.matrix, self.panel
+        blocks = matrix.depth.extent.hi // self.length
+        packed = np.zeros((-(-matrix.column.extent.hi // panel), blocks, words, panel), np.uint32)
+        for start, steps in self._panels(apply("sub", _lowest_byte(matrix.steps), zero % 256)):
+            if self.dot == "dot_int16":  # so that every other byte is a pair of neighbours
+                steps = np.stack([steps[..., place::4] for place in (0, 2, 1, 3)], axis=-1)
+            groups = steps.reshape(-1, panel, blocks, self.length).view(np.uint32).transpose(0, 2, 3, 1).copy()
+            part = packed[start : start + len(groups)]
+            for low, bits, first in self._planes:
+                fields = groups >> low & ((1 << bits) - 1) * _EACH_BYTE if len(self._planes) > 1 else groups
+                for slot in range(8 // bits):
+                    part[:, :, first : first + self.length * bits // 32] |= (
+                        fields[:, :, slot :: 8 // bits] << slot * bits
+                    )
+        return packed.view(np.int32)
+
+    def _store(self, value: Expr) -> Expr:
+        """A scale or an offset, computed from panels of the narrow numbers that it is made of."""
+        if not value.vars:
+            return value
+        dtype = value.dtype
+        if dtype.is_integer:
+            low, high = range_of(value)
+            dtype = next((x for x in (DType.UINT8, DType.INT8) if x.lowest <= low and high <= x.highest), dtype)
+        elif isinstance(value, Op) and value.name in ("add", "sub", "mul", "neg", "cast") and not dtype.is_half:
+            return build.rebuild(value, list(map(self._stored, value.args)))
+        column, depth = self.matrix.column.index, self.matrix.depth
+        period = period_of(value, depth)
+        panels = np.concatenate([part for _, part in self._panels(cast(value, dtype), period)]).transpose(0, 2, 1)
+        with np.errstate(over="ignore"):
+            if dtype is DType.FLOAT32 and np.array_equal(halves := panels.astype(np.float16), panels):
+                panels = halves
+        stored = Constant(f"{self.name}_scales", np.ascontiguousarray(panels))
+        return cast(stored[column // self.panel, depth.index // period, column % self.panel], value.dtype)
+
+    def _panels(self, value: Expr, period: int = 1) -> Iterator[tuple[int, Array]]:
+        """Runs of panels, each as its first and its values by panel, column and block. The last is filled with 0."""
+        column, depth = self.matrix.column, self.matrix.depth
+        axes = [Axis("part", depth.extent // period)]
+        count, value = axes[0].extent.hi, Mapper({depth: axes[0].index * period}).expr(value)
+        while found := divided_axis(value, axes):  # which makes every read a strided view
+            axis, divisor = found
+            outer, inner = Axis(axis.name + "q", axis.extent // divisor), Axis(axis.name + "r", as_index(divisor))
+            value = Mapper({axis: outer.index * divisor + inner.index}).expr(value)
+            axes[axes.index(axis) : axes.index(axis) + 1] = [outer, inner]
+        lengths = [axis.extent.hi for axis in axes]
+        pieces = [[slice(n, n + 1) for n in range(x)] if x <= _SHORT_AXIS else [slice(x)] for x in lengths[1:]]
+        rows = max(_ELEMENTS_AT_ONCE // count // self.panel, 1) * self.panel
+        for start in range(0, column.extent.hi, rows):
+            columns = range(column.extent.hi)[start : start + rows]
+            values = np.zeros((-(-len(columns) // self.panel) * self.panel, *lengths), value.dtype.numpy)
+            for piece in itertools.product([slice(None)], *pieces):
+                ranges = {axis: range(axis.extent.hi)[part] for axis, part in zip(axes, piece, strict=True)}
+                values[: len(columns), *piece] = evaluate_part(value, {column: columns, **ranges})
+            yield start // self.panel, values.reshape(-1, self.panel, count)
+
+
+def _lowest_byte(value: Expr) -> Expr:
+    """Of an integer, computed in bytes as far as it can be, which NumPy does several times faster."""
+    if isinstance(value, Op) and all(arg.dtype.is_integer for arg in value.args):
+        (low, high), places = range_of(value.args[0]), range_of(value.args[-1])
+        is_short_shift = value.name in ("shl", "shr") and places[0] >= 0 and places[1] < 8
+        if value.name == "cast":
+            return _lowest_byte(value.args[0])
+        if value.name in ("add", "sub", "mul", "and", "or") or (is_short_shift and low >= 0 and high < 256):
+            return apply(value.name, *map(_lowest_byte, value.args))
+    return cast(value, DType.UINT8)
