@@ -93,8 +93,8 @@ def test_integers_and_floats_as_arguments():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_arguments_of_any_strides_are_not_copied(dynamic, monkeypatch):
-    addresses, call = set(), Module.__call__
-    monkeypatch.setattr(Module, "__call__", lambda m, *xs: addresses.update(x.ctypes.data for x in xs) or call(m, *xs))
+    addresses, call = set(), Module._chosen
+    monkeypatch.setattr(Module, "_chosen", lambda m, xs: addresses.update(x.ctypes.data for x in xs) or call(m, xs))
     views = [torch.randn(6, 4).T, torch.randn(9, 20)[1::2, 2:8], torch.randn(6).expand(4, 6)]
 
     def combine(a, b, c):

@@ -1,6 +1,5 @@
 """ATen's operators against eager mode. The tensor interpreter runs them, so that many can be afforded."""
 
-import numpy as np
 import pytest
 
 from einfuse._tensor.interpreter import interpret
@@ -14,7 +13,11 @@ def interpreted(piece, weights):
 
     def run(*args):
         feeds = {tensor.name: array for tensor, array in zip(program.inputs, feeding(args), strict=True)}
-        return piece.results([np.array(result) for result in interpret(program, feeds).values()])
+        found = list(interpret(program, feeds).values())
+        results, arrays = piece.blank_results([x.shape for x in found])
+        for array, x in zip(arrays, found, strict=True):
+            array[...] = x
+        return results
 
     return run
 

@@ -5,6 +5,7 @@ is packed again; one that changes a second time is fed like an input, until it h
 takes.
 """
 
+import functools
 import threading
 import time
 import warnings
@@ -30,6 +31,7 @@ from einfuse._frontends.torch.piece import Piece
 
 _Places = tuple[int, ...]
 _MOST_VARIANTS = 128
+_MOST_SHAPES = 1024
 _CHANGES_TO_FEED = 2
 _SHORTEST_STILLNESS = 1.0  # seconds of running
 
@@ -41,6 +43,13 @@ class _Variant:
     module: Module | Error
     feeds: Callable[[Sequence[Any]], list[Array]]
     weights: dict[int, weakref.ref[torch.Tensor]]
+
+    @functools.cached_property
+    def result_shapes(self) -> Callable[..., Any]:
+        """From the shapes of the feeds. A piece has no sizes that come from data."""
+        assert isinstance(self.module, Module)
+        executable = self.module._compiled()
+        return functools.lru_cache(_MOST_SHAPES)(lambda *shapes: executable.result_shapes(shapes))
 
 
 class Runner:
@@ -59,14 +68,16 @@ class Runner:
         if isinstance(variant.module, Error):
             return self._in_pytorch(args, variant.module)
         try:
-            results = variant.module(*variant.feeds(args))
+            executable, feeds = variant.module._compiled(), variant.feeds(args)
+            results, arrays = self._piece.blank_results(variant.result_shapes(*[feed.shape for feed in feeds]))
+            executable.run_into(variant.module._chosen(feeds)[1], arrays, None)
         except Error as error:
             return self._in_pytorch(args, error)
         if len(self._packed) < len(self._weights):
             self._waited += time.perf_counter() - start
             if self._waited > self._patience:
                 self._pack_the_still(args)
-        return self._piece.results(results if isinstance(results, tuple) else [results])
+        return results
 
     def _in_pytorch(self, args: Sequence[Any], refusal: Error) -> Any:
         """If the fault is the caller's, such as an index out of range, this raises what eager mode does."""

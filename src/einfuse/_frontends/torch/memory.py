@@ -74,10 +74,3 @@ def array_at(tensor: torch.Tensor, shape: Any, strides: Any = None) -> Array:
 def as_array(tensor: torch.Tensor) -> Array:
     strides = None if tensor.is_contiguous() else [stride * tensor.itemsize for stride in tensor.stride()]
     return array_at(tensor, tensor.shape, strides)
-
-
-def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """A copy in PyTorch's own memory, which alone can be resized."""
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype)
-    return torch.from_numpy(array.view(np.int16) if dtype == torch.bfloat16 else array).view(dtype).clone()

@@ -13,7 +13,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._expr.index import LARGEST_SIZE, ONE, Index, Size
 from einfuse._frontends.torch.importer import Importer
-from einfuse._frontends.torch.memory import array_at, as_array, as_tensor, axis_order, dtype_of, span
+from einfuse._frontends.torch.memory import array_at, as_array, axis_order, dtype_of, span
 from einfuse._frontends.torch.scope import scalar_type
 from einfuse._frontends.torch.sizes import Sizes, evaluator, expression, integers_in
 from einfuse._ops.views import transpose
@@ -40,7 +40,10 @@ class Piece:
         self._symbol_count = len(symbols)
         self._size_feeds = functools.lru_cache(1024)(self._empty_arrays)
         self._feeders = {place: feeder for place, node in enumerate(self.inputs) if (feeder := self._feeder(node))}
-        self._results = [(_inverse(self._orders[node] or []), node.meta["val"].dtype) for node in self._outputs]
+        orders = [self._orders[node] or [] for node in self._outputs]
+        self._results = [
+            (x, _inverse(x), node.meta["val"].dtype) for x, node in zip(orders, self._outputs, strict=True)
+        ]
 
     @functools.cached_property
     def text(self) -> str:
@@ -72,8 +75,13 @@ class Piece:
         feeders = [(place, feeder) for place, feeder in self._feeders.items() if place not in constants]
         return lambda args: [*self._size_feeds(*args[: self._symbol_count]), *[f(args[at]) for at, f in feeders]]
 
-    def results(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
-        return [as_tensor(x.transpose(order), dtype) for x, (order, dtype) in zip(arrays, self._results, strict=True)]
+    def blank_results(self, shapes: Sequence[Sequence[int]]) -> tuple[list[torch.Tensor], list[Array]]:
+        """Tensors in PyTorch's own memory, which alone can be resized, and that memory as the program's results."""
+        tensors = [
+            torch.empty_permuted([shape[axis] for axis in inverse], order, dtype=dtype, device="cpu")
+            for shape, (order, inverse, dtype) in zip(shapes, self._results, strict=True)
+        ]
+        return tensors, list(map(array_at, tensors, shapes))
 
     def _empty_arrays(self, *symbols: int) -> list[Array]:
         """A program learns its sizes from the shapes of its feeds."""
@@ -104,7 +112,9 @@ class Piece:
 
         if order is None:
             strides = [self._sizes.index(stride) for stride in example.stride()]
-            fed = Input(node.name, [declared(0, flatten([n - 1 for n in shape], strides) + ONE)], dtype)
+            reach = flatten([n - 1 for n in shape], strides) + ONE
+            fed = Input(node.name, [declared(0, reach)], dtype)
+            g.require(fed.size - reach, "a tensor spans {} elements where PyTorch expected {}", fed.size, reach)
             return fed, g.compute("strided", shape, lambda i: fed[flatten(i, strides)])
         fed = Input(node.name, [declared(axis, shape[axis]) for axis in order], dtype)
         for axis, extent in zip(order, fed.shape, strict=True):
