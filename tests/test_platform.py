@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, assert_same, onnx_model, onnx_runtime
+from support import assert_close, assert_same, onnx_model
 
 import einfuse
 from einfuse._build import kernels
@@ -17,15 +17,14 @@ RNG = np.random.default_rng(0)
 
 
 def test_a_float32_model_from_its_file_from_the_cache_and_saved(tmp_path, monkeypatch):
-    model = onnx_model(
-        "(float[n,96] x) => (float[n,80] y) { t = MatMul(x, w) y = Softmax(t) }",
-        w=RNG.standard_normal((96, 80), np.float32),
-    )
+    w = RNG.standard_normal((96, 80), np.float32)
+    model = onnx_model("(float[n,96] x) => (float[n,80] y) { t = MatMul(x, w) y = Softmax(t) }", w=w)
     monkeypatch.setenv("EINFUSE_CACHE", str(tmp_path / "caché ünd more"))
     onnx.save(model, path := tmp_path / "模型 é.onnx")
     feeds = {"x": RNG.standard_normal((700, 96), np.float32)}
     expected = einfuse.compile(path, threads=3).run(feeds)
-    assert_close(expected, onnx_runtime(model)(feeds))
+    powers = np.exp(feeds["x"].astype(float) @ w)
+    assert_close(expected, {"y": np.float32(powers / powers.sum(1, keepdims=True))})
     monkeypatch.setattr(kernels, "compile_variant", None)
     einfuse.compile(path, threads=3).save(saved := path.with_suffix(".efm"))
     loaded = einfuse.load(saved)

@@ -309,6 +309,7 @@ def test_an_export_for_macos_is_a_mach_o_object(target, machine, tmp_path, monke
 def test_a_dll_for_windows_gives_the_bits_that_python_gives(layers, tmp_path):
     command(LAYERS, folder := tmp_path / "out é", "--system=windows", "--threads=2")
     subprocess.run([WINDOWS_COMPILER, *STRICT, "example.c", "model.dll", "-o", "example.exe"], cwd=folder, check=True)
+    (folder / "example.exe").rename(folder / "example")
     module, feeds = layers[1], ids(3, 301)
     expected = module.run(feeds)
     assert_same(run_example(folder, module._compiled().plan, feeds, expected, "wine", threads=3), expected)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 
 from einfuse._backends.interface import Variant
 from einfuse._build import pipeline
@@ -103,6 +102,8 @@ def onnx_model(graph, functions="", **weights):
 
 def onnx_runtime(model):
     """A function from feeds to what ONNX Runtime computes with its optimisations off."""
+    import onnxruntime  # late, since it crashes under QEMU for AArch64
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -70,9 +70,13 @@ static void write_dense(const char *folder, int number, const ${name}_view *view
 }
 
 static double now(void) {
+#ifdef _WIN32
+    return (double)clock() / CLOCKS_PER_SEC; /* which there is the time that has passed */
+#else
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+#endif
 }
 
 int main(int argc, char **argv) {
