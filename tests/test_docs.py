@@ -10,7 +10,7 @@ from support import DOCS
 @pytest.mark.parametrize("page", ["tutorial", "python", "numpy", "deployment", "extending"])
 def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    text, scope = (DOCS / f"{page}.md").read_text(), {}
+    text, scope = (DOCS / f"{page}.md").read_text("utf-8"), {}
     examples = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.DOTALL)
     assert examples
     for code, shown in examples:

@@ -13,7 +13,9 @@ if not SHARED.is_dir():
     pytest.skip("../shared is absent", allow_module_level=True)
 
 CHECKER = shared_module("check_einstein.py")
-EINSTEIN = {case["name"]: case for case in map(json.loads, (SHARED / "cases/einstein.jsonl").read_text().splitlines())}
+EINSTEIN = {
+    case["name"]: case for case in map(json.loads, (SHARED / "cases/einstein.jsonl").read_text("utf-8").splitlines())
+}
 FUSION, REPORTS = shared_module("cases/fusion.py").CASES, shared_module("cases/reports.py").CASES
 EXPORTS = shared_module("cases/exports.py").CASES
 

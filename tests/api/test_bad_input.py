@@ -114,6 +114,8 @@ def linked(tmp_path, monkeypatch):
     (tmp_path / "m.data").write_bytes(X.tobytes())
 
     def link(model_is_link, data):
+        if os.name != "posix":
+            pytest.skip("posix only")
         (view / "m.data").symlink_to(data)
         (os.symlink if model_is_link else os.rename)(store / "m.onnx", view / "m.onnx")
         return view / "m.onnx"

@@ -93,7 +93,7 @@ def test_a_refusal_gives_the_reason_and_changes_nothing(reason, step):
 
 
 def test_the_example_in_the_docs_prints_what_they_show():
-    page = (DOCS / "schedules.md").read_text()
+    page = (DOCS / "schedules.md").read_text("utf-8")
     code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
     printed = []
     exec(code, {"print": lambda value: printed.append(f"{value}\n")})

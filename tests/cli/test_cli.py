@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import types
@@ -65,7 +66,7 @@ def test_tune_ends_with_a_table_and_its_records_serve_the_other_commands(einfuse
     assert "before" in table and "the whole model" in table and "in tuning.jsonl" in table
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["trials"] > 0 and 0 < report["tuned_seconds"] <= report["default_seconds"]
-    assert not drawing or "<svg" in (tmp_path / "plot.SVG").read_text()
+    assert not drawing or "<svg" in (tmp_path / "plot.SVG").read_text("utf-8")
     use = einfuse("run model.txt --shape x=9x24 --records tuning.jsonl --json")["records"]
     assert use["hits"] > 0 and not use["misses"]
     assert "for " in einfuse("explain model.txt --shape x=9x24 --records tuning.jsonl --ir loops")
@@ -153,7 +154,7 @@ def test_explain_prints_each_form(einfuse, options, wanted):
         ("run model.txt --inputs absent.npz", "absent.npz"),
         ("run model.txt --inputs model.txt", "not an .npz file"),
         ("run model.txt --inputs partial.npz", "lacks the input 'w'"),
-        ("run model.txt --output absent/out.npz", "absent/out.npz"),
+        ("run model.txt --output absent/out.npz", "out.npz"),
         ("bench model.txt --threads 0", "threads must be"),
         ("bench model.txt --target tpu", "not supported"),
         ("explain model.txt --kernel 99", "no kernel 99"),
@@ -232,7 +233,7 @@ def test_no_command_overwrites_what_it_reads(einfuse, line, tmp_path):
     onnx.save(model, "m.onnx", save_as_external_data=True, location="model.weights", size_threshold=0)
     np.savez("in.npz", x=np.float32([1, 2]))
     (tmp_path / "r.jsonl").touch()
-    (tmp_path / "link.npz").symlink_to("m.onnx")
+    (os.symlink if os.name == "posix" else os.link)("m.onnx", "link.npz")
     (tmp_path / "hard.html").hardlink_to("m.onnx")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert "would destroy" in einfuse(line, status=1)

@@ -58,7 +58,7 @@ def find(browser, selector):
 
 
 def test_the_page_stands_alone_and_names_are_escaped(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     assert "<script" not in text and "<img" not in text and "&lt;script&gt;" in text
     assert not re.search(r'href="[^#]|url\(|@import|<link', text)
 
@@ -67,7 +67,7 @@ def test_the_graph_joins_writers_to_readers(tmp_path):
     text = """(float[300,400] x) => (float[400] y) <int64[1] rows = {0}, int64[1] columns = {1}> {
         a = ReduceSum(x, rows) s = Sub(x, a) b = ReduceMax(s, columns) t = Mul(x, b) u = Add(t, a)
         y = ReduceMin<keepdims=0>(u, rows) }"""
-    html = write_page(onnx_model(text), tmp_path, "--target", "cpu:neoverse-n1", "--threads", "1").read_text()
+    html = write_page(onnx_model(text), tmp_path, "--target", "cpu:neoverse-n1", "--threads", "1").read_text("utf-8")
     assert re.findall(r'data-ends="(\d) (\d)"', html) == [("0", "1"), ("0", "2"), ("1", "2")]
 
 
@@ -82,7 +82,7 @@ def test_the_graph_joins_writers_to_readers(tmp_path):
     ids=["gpu", "integers", "empty", "parts"],
 )
 def test_models_that_lack_a_part_of_the_page(graph, options, wanted, tmp_path):
-    assert wanted in write_page(onnx_model(graph), tmp_path, *options).read_text()
+    assert wanted in write_page(onnx_model(graph), tmp_path, *options).read_text("utf-8")
 
 
 def test_a_browser_shows_names_as_text_and_fetches_nothing(browser, page):

@@ -360,7 +360,7 @@ def test_bare_statements_extend_existing_tensors():
 @pytest.mark.skipif(not (SHARED / "cases" / "einstein.jsonl").exists(), reason="the collected programs are absent")
 def test_collected_programs():
     checker, checked = runpy.run_path(str(SHARED / "check_einstein.py")), 0
-    for case in map(json.loads, (SHARED / "cases" / "einstein.jsonl").read_text().splitlines()):
+    for case in map(json.loads, (SHARED / "cases" / "einstein.jsonl").read_text("utf-8").splitlines()):
         if "refused" in case:
             with pytest.raises(ProgramError):
                 parse(case["text"])

@@ -145,7 +145,7 @@ def test_the_example_gives_the_bits_that_python_gives(layers, linking):
 
 @needs("cc")
 def test_the_program_in_the_manual(layers):
-    (source,) = re.findall(r"```c\n(.*?)```", (DOCS / "deployment.md").read_text(), re.DOTALL)
+    (source,) = re.findall(r"```c\n(.*?)```", (DOCS / "deployment.md").read_text("utf-8"), re.DOTALL)
     folder = layers[0].with_name("manual")
     command(onnx_model("(int64[b,s] ids) => (float[b,s] y) { y = Gather(w, ids) }", w=np.arange(10, dtype="f")), folder)
     (folder / "example.c").write_text(source)

@@ -226,7 +226,7 @@ def keys_in(value):
 
 def test_the_file_is_as_the_manual_specifies(path):
     einfuse.compile(EVERY_STEP).save(path)
-    data, manual = path.read_bytes(), (DOCS / "saved-format.md").read_text()
+    data, manual = path.read_bytes(), (DOCS / "saved-format.md").read_text("utf-8")
     magic, version, checksum, text, code, weights = struct.unpack_from("<12sI16sQQQ", data)
     assert (magic, version, checksum) == (b"\x89einfuse\r\n\x1a\n", 2, xxhash.xxh3_128_digest(data[32:]))
     assert len(data) == -(-(56 + text + code) // 64) * 64 + weights + 1024

@@ -27,7 +27,9 @@ except einfuse.Error:
 
 on_a_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 without_a_gpu = pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
-EINSTEIN = list(map(json.loads, (SHARED / "cases/einstein.jsonl").read_text().splitlines())) if SHARED.is_dir() else []
+EINSTEIN = (
+    list(map(json.loads, (SHARED / "cases/einstein.jsonl").read_text("utf-8").splitlines())) if SHARED.is_dir() else []
+)
 FUSION = shared_module("cases/fusion.py").CASES if SHARED.is_dir() else {}
 SOURCES = {name: case[0] for name, case in CASES.items()} | {name: case.model for name, case in FUSION.items()}
 SOURCES |= {

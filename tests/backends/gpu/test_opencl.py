@@ -30,7 +30,7 @@ except einfuse.Error as absence:
     pytest.skip(str(absence), allow_module_level=True)
 
 compile_for_opencl = functools.partial(einfuse.compile, target="opencl")
-EINSTEIN = (SHARED / "cases/einstein.jsonl").read_text().splitlines() if SHARED.is_dir() else []
+EINSTEIN = (SHARED / "cases/einstein.jsonl").read_text("utf-8").splitlines() if SHARED.is_dir() else []
 FUSION = shared_module("cases/fusion.py").CASES if SHARED.is_dir() else {}
 RECORDS = [(log, at) for log, cases in ansor_logs.GPU.items() for at in range(len(cases))] if SHARED.is_dir() else []
 

@@ -212,6 +212,7 @@ def test_bad_external_data(tmp_path, weighted):
 
 
 @pytest.mark.parametrize("shared", [[], ["m.data"], ["m.onnx", "m.data"]])
+@pytest.mark.posix
 def test_external_data_in_the_hugging_face_cache(tmp_path, weighted, shared):
     """Files are links to the repository's blobs, and those may be links to blobs that all repositories share."""
     repository = tmp_path / "hub/models--a--b"
