@@ -186,7 +186,7 @@ def exported_decoder():
     random, keys, values = np.random.default_rng(0), '"past_key_values.0.key"', '"past_key_values.0.value"'
     shapes = {"table": (len(TOKENS), 64), "wk": (64, 32), "wv": (64, 32), "head": (64, len(TOKENS))}
     model = onnx_model(
-        f"""(int64[b,s] input_ids, int64[b,total] attention_mask, float[b,2,p,16] {keys}, float[b,2,p,16] {values})
+        f"""(int64[b,s] input_ids, int64[b,total] attention_mask, float[b,2,p,d] {keys}, float[b,2,p,d] {values})
         => (float[b,s,261] logits, float[b,2,total,16] "present.0.key", float[b,2,total,16] "present.0.value")
         <int64[1] axis = {{1}}, int64 one = {{1}}> {{
         x = Gather(table, input_ids) k = MatMul(x, wk) v = MatMul(x, wv)

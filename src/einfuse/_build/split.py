@@ -20,7 +20,7 @@ from einfuse._expr.index import Size
 from einfuse._expr.scalar import Read
 from einfuse._host.ir import Block, Check, Draw, DropAxes, HostProgram, If, Launch, MakeRoom, ReadSize, Repeat, Step
 from einfuse._host.lower import with_driver
-from einfuse._rewrite.state import appending_pairs, grow_in_place
+from einfuse._rewrite.state import appending_pairs, grow_in_place, with_fixed_extents
 from einfuse._runtime.memory import allocate
 from einfuse._runtime.plan import Plan, Port
 from einfuse._target.gpu import Gpu
@@ -49,7 +49,8 @@ def build(
     build_plain = build_plain or pipeline.build
     verify_import(program)
     if settings.finds_state and not isinstance(settings.target, Gpu):
-        settings = replace(settings, state=appending_pairs(program))
+        settings = replace(settings, state=appending_pairs(with_fixed_extents(program)))
+    program = with_fixed_extents(program) if settings.state else program
     main, pieces = _split(program, settings)
     with shared_workers():
         built = [build_plain(piece, settings) for piece in pieces]

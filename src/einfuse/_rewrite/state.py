@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from einfuse._base.errors import InputError, UnsupportedError
-from einfuse._expr.index import ONE, ZERO, Index, Size, is_nonneg
+from einfuse._expr.index import ONE, ZERO, Index, Size, Var, as_index, is_nonneg
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, NonNeg, Read, Source, When
-from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, Room
+from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, Room, sizes_in, sizes_used
 from einfuse._tensor.elements import Elements
-from einfuse._tensor.ir import Program, Scatter, Stage, Tensor, compute, indices_of, make_axes, tensor_of
+from einfuse._tensor.ir import Input, Program, Scatter, Stage, Tensor, compute, indices_of, make_axes, tensor_of
 
 _Pair = tuple[int, int]  # the places of an input and of an output
 
@@ -39,6 +39,31 @@ def grow_in_place(program: Program, state: Mapping[str, str]) -> Program:
             raise UnsupportedError(f"{after!r} cannot grow in place: it is not {before!r} with something appended")
     pairs = [(inputs.index(before), outputs.index(after)) for before, after in state.items()]
     return _grown(program, pairs, (Size(f"#capacity{number}") for number in itertools.count(1)))
+
+
+def with_fixed_extents(program: Program) -> Program:
+    """Gives its number to an input's extent that guards hold to one, as exporters leave a cache's features open."""
+    claims = {guard.nonneg for guard in program.guards}
+    fixed = {(x - x.offset).atom: as_index(-x.offset) for x in claims if -x in claims}
+    others = [x for x in program.tensors if not isinstance(x, Input)]
+    used = (
+        sizes_in(n for output in program.outputs for n in output.shape).union(*map(sizes_used, others)) if fixed else ()
+    )
+    sizes: dict[Var, Index] = {
+        x: fixed[x] for x in sizes_in(n for y in program.inputs for n in y.shape) if x in fixed and x not in used
+    }
+    if not sizes:
+        return program
+    inputs = {x: Input(x.name, [n.substitute(sizes) for n in x.shape], x.dtype) for x in program.inputs}
+    guards = (
+        replace(x, nonneg=x.nonneg.substitute(sizes), shown=tuple(n.substitute(sizes) for n in x.shown))
+        for x in program.guards
+    )
+    return replace(
+        Rebuilder(dict(inputs.items())).program(program),
+        inputs=tuple(inputs.values()),
+        guards=tuple(x for x in guards if not is_nonneg(x.nonneg)),
+    )
 
 
 def appending_pairs(program: Program) -> dict[str, str]:
