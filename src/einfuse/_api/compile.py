@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import os
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from einfuse._frontends.python.functions import Outputs
 
 _MOST_SPECIALISATIONS = 64
+_LARGE_FILE = 1 << 20  # a worker starts while it is read
 _MOST_READINGS = 8
 _LARGEST_KEPT = 1 << 26  # bytes of a model in memory that a module holds on to, in case it must be compiled again
 
@@ -203,11 +205,12 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
         if source.digest is None or values
         else cache.entry_for(source=source.digest, tuning=settings.tuning, state=settings.state, **key)
     )
-    with compiling():
+    with compiling(), contextlib.ExitStack() as stack:
         built = cache.load(entry, source.folder) if entry else None
         if built is None:
-            from einfuse._build import fleet, split
+            from einfuse._build import fleet, pipeline, split, workers
 
+            pipeline.hire(stack.enter_context(workers.shared_workers()), source.file_bytes >= _LARGE_FILE, settings)
             settings.report("reading the program")
             files = cache.digests(source.folder, source.files()) if entry else None
             program = source.load(shapes, values)

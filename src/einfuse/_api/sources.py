@@ -59,6 +59,7 @@ class Source:
     files: Callable[[], list[str]] = list
     overridable: Callable[[], list[str]] = list
     reading: Reading | None = None
+    file_bytes: int = 0
 
 
 class Scheduled(abc.ABC):
@@ -139,7 +140,8 @@ def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, 
 
         return with_defaults((read_model(model) if isinstance(model, Path) else model).graph)
 
-    return Source(digest, load, model.parent if isinstance(model, Path) else Path(), files, overridable, reading)
+    folder, size = (model.parent, model.stat().st_size) if isinstance(model, Path) else (Path(), 0)
+    return Source(digest, load, folder, files, overridable, reading, size)
 
 
 def _language(path: Path, reading: Reading) -> Source:

@@ -8,7 +8,7 @@ from einfuse._build.kernels import compile_kernels
 from einfuse._build.link import link_program
 from einfuse._build.passes import rewrite
 from einfuse._build.settings import Settings
-from einfuse._build.workers import shared_workers
+from einfuse._build.workers import Workers, shared_workers
 from einfuse._fuse.extract import Instance, extract_kernels
 from einfuse._fuse.layout import Layouts
 from einfuse._fuse.policy import partition_stages
@@ -26,12 +26,16 @@ def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]
     return layouts.program, extract_kernels(partition, layouts)
 
 
+def hire(workers: Workers, wanted: int, settings: Settings) -> None:
+    count = min(usable_cores() - 1, wanted, _MOST_WORKERS)
+    workers.hire(count, compile_kernels.__module__, type(backend_for(settings.target)).__module__)
+
+
 def build(program: Program, settings: Settings) -> tuple[Plan, Array]:
     """The plan and its weights."""
     settings.report("fusing")
     with shared_workers() as workers:
-        count = min(usable_cores() - 1, len(program.tensors) // _TENSORS_A_WORKER, _MOST_WORKERS)
-        workers.hire(count, compile_kernels.__module__, type(backend_for(settings.target)).__module__)
+        hire(workers, len(program.tensors) // _TENSORS_A_WORKER, settings)
         program, instances = fuse(rewrite(program, settings), settings)
         kernels = list(dict.fromkeys(instance.kernel for instance in instances))
         recorded, stale = settings.tuning.recorded(kernels, settings.target)
