@@ -51,8 +51,8 @@ def _prepared(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 @contextlib.contextmanager
-def _totals_kept_in_registers(triple: str) -> Iterator[None]:
-    """LLVM would hoist an epilogue's constants over the loop of a register tile, and spill totals to make room.
+def _accumulators_kept_in_registers(triple: str) -> Iterator[None]:
+    """LLVM would hoist an epilogue's constants over the loop of a register tile, and spill accumulators to make room.
 
     On x86 a constant is a cheap operand in memory. Regrouping a tile's integer sums would spill them too. The options
     are the process's, so they are put back for other users.
@@ -82,11 +82,11 @@ def joined(sources: Sequence[str], public: Mapping[str, str], storage: str = "de
 
 def object_code(source: str, triple: str, cpu: str, is_optimised: bool = True) -> bytes:
     machine = _machine(triple, cpu, 2 if is_optimised else 0)
-    with _totals_kept_in_registers(triple):
+    with _accumulators_kept_in_registers(triple):
         return bytes(machine.emit_object(_prepared(source, machine)))
 
 
 def assembly(source: str, triple: str, cpu: str) -> str:
     machine = _machine(triple, cpu)
-    with _totals_kept_in_registers(triple):
+    with _accumulators_kept_in_registers(triple):
         return str(machine.emit_assembly(_prepared(source, machine)))

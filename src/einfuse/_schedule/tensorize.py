@@ -17,7 +17,7 @@ from einfuse._target.units import Accumulators, Unit
 from einfuse._tensor.contraction import dots_of
 from einfuse._tensor.ir import Stage
 
-TILES_A_SIDE = 2  # four tile registers hold totals, and two each operand
+TILES_A_SIDE = 2  # four tile registers hold accumulators, and two each operand
 
 
 def unit_for(target: Target, stage: Stage, row: Axis, column: Axis) -> Unit | None:

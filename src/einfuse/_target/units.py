@@ -11,7 +11,7 @@ from einfuse._base.dtypes import DType
 
 
 class Accumulators(enum.Enum):
-    """Where a unit keeps its totals."""
+    """Where a unit keeps its accumulators."""
 
     VECTORS = enum.auto()  # in the vector registers
     TILES = enum.auto()  # in registers of its own, which only memory can fill and empty
@@ -20,7 +20,7 @@ class Accumulators(enum.Enum):
 
 @dataclass(frozen=True, repr=False)
 class Unit:
-    """One instruction adds `rows` x `depth` by `depth` x `columns` terms to its totals, `rate` times a cycle.
+    """One instruction adds `rows` x `depth` by `depth` x `columns` terms to its accumulators, `rate` times a cycle.
 
     With no `columns`, it is as wide as a vector. A host needs the `features` to run it.
     """

@@ -1,6 +1,6 @@
-"""A tensorized tile on a unit with tile registers: two by two tiles of totals, and two of each operand.
+"""A tensorized tile on a unit with tile registers: two by two tiles of accumulators, and two of each operand.
 
-A move takes a whole tile. Rows and columns that do not exist hold junk, which reaches only totals that are never used.
+A move takes a whole tile. Rows and columns that do not exist hold junk, which reaches only unused accumulators.
 An operand is first copied to a tile of scratch if a load could leave its buffer, if its words do not lie as the unit
 wants them, or if there are too few terms, since the rest must be zeros.
 """
@@ -45,13 +45,13 @@ class TileRegisters:
         for first in range(0, min(self.block.loops[position].trips.hi, span.extent.hi, span.capacity.hi), SIDE):
             yield axis, Span(span.start + first, minimum(span.extent - first, SIDE), as_index(SIDE))
 
-    def _totals(self) -> Iterator[tuple[int, int, int]]:
+    def _accumulators(self) -> Iterator[tuple[int, int, int]]:
         """Each one's register, and the numbers of its tiles of rows and of columns."""
         for row, column in itertools.product(range(len(self.rows)), range(len(self.columns))):
             yield row * TILES_A_SIDE + column, row, column
 
     def scratch(self, name: str) -> Storage:
-        """Memory for all the totals, over the stage's axes."""
+        """Memory for all the accumulators, over the stage's axes."""
         stage, side = self.block.stage, TILES_A_SIDE * SIDE
         buffer = Buffer(name, stage.dtype, as_index(side * side), Space.SCRATCH, offset=self.top)
         self.top += buffer.size * stage.dtype.bytes
@@ -59,13 +59,13 @@ class TileRegisters:
         return Storage(buffer, stage.axes, row * side + column)
 
     def clear(self) -> list[Statement]:
-        return [TileClear(total) for total, _, _ in self._totals()]
+        return [TileClear(total) for total, _, _ in self._accumulators()]
 
-    def move_totals(self, storage: Storage, stores: bool) -> list[Statement]:
+    def move_accumulators(self, storage: Storage, stores: bool) -> list[Statement]:
         rank, row_axis = self.block.stage.rank, self.block.loops[-2].axis
         stride, moves = storage.formula.stride(storage.axes[row_axis]), list[Statement]()
         assert stride is not None
-        for total, row, column in self._totals():
+        for total, row, column in self._accumulators():
             spans = dict(enumerate(self.spans[:rank])) | dict([self.rows[row], self.columns[column]])
             place = Load(storage.buffer, storage.address([span.start for span in spans.values()]), TRUE, None, False)
             moves.append(TileMove(total, place, stride, stores))
@@ -75,7 +75,7 @@ class TileRegisters:
         """For one step along the depth. Each operand is loaded just before its first use."""
         statements, held, terms = list[Statement](), dict[int, Expr](), (self.depth, spans[self.depth])
         for a, b in (dot.args for dot in dots_of(self.block.stage)):
-            for total, row, column in self._totals():
+            for total, row, column in self._accumulators():
                 left, right = _LEFT + row, _RIGHT + column
                 for tile, operand, *parts in (
                     (left, a, self.rows[row], terms),
