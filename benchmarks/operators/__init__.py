@@ -1,6 +1,8 @@
 """The operator table of the Ansor paper, by default and tuned, against PyTorch and TVM's MetaSchedule."""
 
 import functools
+import importlib
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +18,16 @@ from benchmarks.report import Column, Report, Row, milliseconds, ratio
 from einfuse._schedule.records import read_records
 
 
+def _metaschedule() -> Any:
+    """If it can import PyTorch, TVM compiles an extension for minutes."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("tvm_ffi")
+    finally:
+        del sys.modules["torch"]
+    return importlib.import_module("benchmarks.operators.metaschedule")
+
+
 def tune(name: str, folder: Path, seconds: float, threads: int, with_tvm: bool) -> None:
     """What `folder` already holds is not tuned again."""
     if not (records := folder / f"{name}.jsonl").exists():
@@ -23,9 +35,7 @@ def tune(name: str, folder: Path, seconds: float, threads: int, with_tvm: bool) 
         kept = f"{result.tuned_kernels} schedules and {result.changed_decisions} decisions"
         print(f"{name}: {result.trials} trials in {time.monotonic() - start:.0f} s kept {kept}", flush=True)
     if with_tvm:
-        from benchmarks.operators import metaschedule
-
-        metaschedule.tune(OPERATORS[name], folder, seconds, threads)
+        _metaschedule().tune(OPERATORS[name], folder, seconds, threads)
 
 
 def _contestant(engine: str, name: str, folder: Path, threads: int) -> tuple[race.Turn, float]:
@@ -35,9 +45,7 @@ def _contestant(engine: str, name: str, folder: Path, threads: int) -> tuple[rac
         run = operator.in_torch(threads)
         np.save(folder / f"{name}.npy", run())
     elif engine == "tvm":
-        from benchmarks.operators import metaschedule
-
-        run = metaschedule.best(operator, folder, threads)
+        run = _metaschedule().best(operator, folder, threads)
     else:
         records = folder / f"{name}.jsonl" if engine == "tuned" else None
         module = einfuse.compile(operator.program(), threads=threads, records=records)
@@ -52,10 +60,8 @@ def run(report: Report, names: Sequence[str], folder: Path, threads: int, turns:
         found: Row = {x: results[x].speedup_over(results["torch"]) for x in engines[1:]}
         found["trials"] = sum(record.kind == "trial" for record in read_records(folder / f"{name}.jsonl"))
         if with_tvm:
-            from benchmarks.operators import metaschedule
-
             found["over_tvm"] = results["tuned"].speedup_over(results["tvm"])
-            found["tvm_trials"] = metaschedule.trials(OPERATORS[name], folder)
+            found["tvm_trials"] = _metaschedule().trials(OPERATORS[name], folder)
         return found | {"name": name, "torch": results["torch"].seconds}
 
     columns = [Column("vs PyTorch", "name"), Column("PyTorch, ms", "torch", milliseconds)]

@@ -34,6 +34,7 @@ class Backend(ABC):
     shortest_run: int  # of neighbouring elements that it reads efficiently, which guides layouts
     keys_a_block: int  # of an online softmax, whose scores must stay in the nearest memory
     uses_winograd: bool
+    slides_vectors: bool  # whether a convolution may be a vector along an axis on which its window slides
     reads_halves: bool  # whether its contractions take 16-bit operands as they are, or want them widened once
     works_in_place: bool  # whether a launch may overwrite an operand that each task has finished with
 

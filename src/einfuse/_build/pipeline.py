@@ -21,7 +21,8 @@ _MOST_WORKERS = 15
 
 
 def fuse(program: Program, settings: Settings) -> tuple[Program, list[Instance]]:
-    layouts = Layouts(program, backend_for(settings.target).shortest_run, settings.tuning.decide)
+    backend = backend_for(settings.target)
+    layouts = Layouts(program, backend.shortest_run, backend.slides_vectors, settings.tuning.decide)
     partition = partition_stages(layouts, settings.target, settings.threads, settings.tuning.decide)
     return layouts.program, extract_kernels(partition, layouts)
 

@@ -13,11 +13,13 @@ from einfuse._expr.scalar import Op, Read, postorder
 from einfuse._target.cpu import PAGE
 from einfuse._tensor.contraction import Roles, columns_of, contraction_of, epilogue_of
 from einfuse._tensor.ir import Decide, Program, Scatter, Stage, Tensor, indices_of, tensor_of
-from einfuse._tensor.patterns import consumers_of, estimate, switch_axes
+from einfuse._tensor.patterns import consumers_of, estimate, points, switch_axes
 
 _AS_IT_LIES = -1  # in place of a column
 _WORTH_TRYING = 1.7  # times the cost of the best column, for a search
 _FEW_ROWS = 32
+_TERMS_TO_PACK, _TERMS_TO_REORDER = 12, 60  # of a sum, which take as long as doing that to one element
+_CLEARLY_LESS = 0.95
 _LONGEST_WINDOW = 16  # taps
 _PACKING, _REORDERING = 0.3, 0.25  # of a product's time: copying its panels, and storing it in another order
 _ROWS_TO_TRANSPOSE = 16  # whose products take as long as transposing their panel
@@ -44,8 +46,8 @@ class Layout:
 class Layouts:
     """`program` is the one given, with a copy after each result that a contraction cannot write in row-major order."""
 
-    def __init__(self, program: Program, lanes: int, decide: Decide) -> None:
-        self.lanes, self._decide = lanes, decide
+    def __init__(self, program: Program, lanes: int, slides_vectors: bool, decide: Decide) -> None:
+        self.lanes, self._slides_vectors, self._decide = lanes, slides_vectors, decide
         self.roles: dict[Tensor, Roles] = {}
         self._layouts: dict[Tensor, Layout] = {}
         consumers, results = consumers_of(program.tensors), {output.tensor for output in program.outputs}
@@ -157,8 +159,27 @@ class Layouts:
             return None
         # A window can also be a vector along the last axis, where it slides, and then nothing is reordered.
         best, *others = (x for x in ranked if cost(ranked[x]) < _WORTH_TRYING * min(map(cost, ranked.values())))
-        columns = (best, *[_AS_IT_LIES] * (bool(found.windows) and stage.rank - 1 not in ranked), *others)
+        columns = (best, *others)
+        is_plain = stage.dtype.is_float and found.operands and all(x.dtype is stage.dtype for x in found.operands)
+        if self._slides_vectors and is_plain and any(window.axis is stage.axes[-1] for window in found.windows):
+            is_better = self._is_better_as_it_lies(stage, ranked[best])
+            columns = (*((_AS_IT_LIES, best) if is_better else (best, _AS_IT_LIES)), *others)
         return ranked.get(self._decide("layout", [stage], columns[0], columns) if len(columns) > 1 else columns[0])
+
+    def _is_better_as_it_lies(self, stage: Stage, roles: Roles) -> bool:
+        """For a result: whether packing the windows for all its features costs less than reordering it afterwards."""
+        last, is_static = stage.axes[-1], points(stage).value is not None
+        if not (is_static and stage in self._final and all(self.stride(read, last) <= 2 for read in roles.streams)):
+            return False
+        features, places, depth = (
+            stage.shape[roles.column].hi,
+            last.extent.hi,
+            points(stage).hi // max(stage.size.hi, 1),
+        )
+        if not features * places * depth:
+            return False
+        packed, reordered = (-(-n // self.lanes) * self.lanes / n for n in (places, features))
+        return packed + _TERMS_TO_PACK / features < _CLEARLY_LESS * (reordered + _TERMS_TO_REORDER / depth)
 
 
 def _axes_in_words(stage: Stage, consumers: list[Tensor]) -> set[int]:

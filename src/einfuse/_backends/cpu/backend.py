@@ -16,6 +16,7 @@ from einfuse._tensor.kernel import Kernel
 
 class Cpu(Backend):
     language, uses_winograd, reads_halves, works_in_place = "LLVM IR", True, False, True
+    slides_vectors = True
     keys_a_block = 512
 
     def __init__(self, target: Target) -> None:

@@ -22,6 +22,7 @@ from einfuse._tensor.kernel import Kernel
 
 class _Gpu(Backend):
     language, shortest_run, uses_winograd, reads_halves, works_in_place = "C", 8, False, True, False
+    slides_vectors = False
     keys_a_block = 64
 
     def __init__(self, target: Gpu) -> None:

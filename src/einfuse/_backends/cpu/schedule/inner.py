@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from einfuse._backends.cpu.schedule.tiles import CHAINS, Tile, is_window
-from einfuse._backends.script import Loops, Script, address_of, extents_of, stride_of
+from einfuse._backends.script import IRREGULAR, Loops, Script, address_of, extents_of, stride_of
 from einfuse._cost.micro_kernel import LONGEST_PLAIN_PRODUCT
 from einfuse._expr.index import Axis
 from einfuse._expr.scalar import Read
@@ -80,9 +80,10 @@ def _elementwise(loops: Loops, stage: Stage, tile: Tile, after_mates: bool) -> N
 def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
     across = tile.vector is not None and tile.vector >= stage.rank
     *outer, last = sorted(range(stage.rank, len(stage.all_axes)), key=lambda axis: axis == tile.vector)
-    for axis in outer:
-        loops.take(axis)
     products = tile.rows * max(tile.width // loops.script.lanes(stage), 1)
+    taps = outer[-1:] if not across and _unrolls_two_taps(loops.script, stage, tile, products) else []
+    for axis in outer[: len(outer) - len(taps)]:
+        loops.take(axis)
     if across:
         loops.cut(last, tile.width)
     elif (
@@ -94,10 +95,12 @@ def _reduction(loops: Loops, stage: Stage, tile: Tile) -> None:
     elif is_window(stage) and not product_of(stage) and not loops.script.nest[stage.name].hints:
         if tile.row is not None:
             loops.take(tile.row, Kind.UNROLL)
-        loops.take(last, Kind.UNROLL)
+        for axis in (*taps, last):
+            loops.take(axis, Kind.UNROLL)
     else:
         loops.cut(last, unrolled_steps(stage, tile, products))
-        loops.take(last, Kind.UNROLL)
+        for axis in (*taps, last):
+            loops.take(axis, Kind.UNROLL)
     if tile.row is not None:
         loops.take(tile.row, Kind.UNROLL)
     if tile.vector is not None:
@@ -110,6 +113,19 @@ def tensorize(loops: Loops, axis: int, unit: Unit) -> None:
     loops.take(axis)
     assert loops.site is not None
     loops.script.add(Tensorize(loops.stage, loops.site.loop))
+
+
+def _unrolls_two_taps(script: Script, stage: Stage, tile: Tile, products: int) -> bool:
+    """The axis around an unrolled window is unrolled too if the rows then share loads, or if its loop is tiny."""
+    if tile.unit or tile.row is None or len(stage.reduce_axes) < 2 or not is_window(stage):
+        return False
+    (outer, inner), row = stage.reduce_axes[-2:], stage.axes[tile.row]
+    taps = outer.extent.hi * inner.extent.hi
+    if product_of(stage):
+        return taps * products <= _PRODUCTS_AN_ITERATION and unrolled_steps(stage, tile, products) == inner.extent.hi
+    addresses = map(address_of, stage.reads)
+    shares = any(0 < stride_of(address, outer) == stride_of(address, row) < IRREGULAR for address in addresses)
+    return shares and taps + tile.rows + 2 <= script.target.registers and not script.nest[stage.name].hints
 
 
 def unrolled_steps(stage: Stage, tile: Tile, products: int) -> int:
