@@ -2,8 +2,8 @@
 
 It needs `apache-tvm` and `xgboost`. TVM 0.27 crashes with `apache-tvm-ffi` 0.1.16, and works with 0.1.14.
 
-As installed, it would spend so short a budget on starting processes and on drawing its first population. So it builds and
-times in this process, with a small population, and its imports are not counted.
+As installed, it would spend so short a budget on starting processes and on drawing its first population. So it builds
+and times in this process, with a small population, and its imports are not counted.
 """
 
 import importlib
@@ -25,7 +25,6 @@ from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.operators.table import Operator
 from einfuse._target.host import host_target
-
 
 # The whole package parses the intrinsics of GPUs and of Arm for most of a minute.
 _INTRINSICS = sys.modules["tvm.s_tir.tensor_intrin"] = ModuleType("tvm.s_tir.tensor_intrin")
