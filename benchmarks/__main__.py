@@ -164,6 +164,15 @@ def matmul_command(shapes: Names = None, threads: Threads = CORES, turns: Turns 
         matmul.run(report, shapes or matmul.SHAPES, threads, turns)
 
 
+@app.command("attention")
+def attention_command(threads: Threads = CORES, turns: Turns = 7, json: Json = None) -> None:
+    """Race causal attention over long sequences against PyTorch."""
+    from benchmarks import attention
+
+    with Report(threads, json) as report:
+        attention.run(report, attention.SHAPES, threads, turns)
+
+
 @app.command("subnormals")
 def subnormals_command(threads: Threads = CORES, turns: Turns = 5, json: Json = None) -> None:
     """Time contractions on subnormal weights and on masked softmax rows, and on ordinary data."""
