@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+import numpy as np
+
 from einfuse._base.dtypes import Array, DType
 from einfuse._expr import build
 from einfuse._expr.index import ZERO, Axis, Index, ceil_div
@@ -67,9 +69,10 @@ class Convolution:
 
     @cached_property
     def weights(self) -> Array:
-        """By tap, channel and filter."""
+        """By tap, channel and filter, in memory too: NumPy reduces a transposed view several times more slowly."""
         groups = self.taps, self.channels, self.features
-        return self.constant.array.reshape([prod(axis.extent.hi for axis in axes) for axes in groups])
+        shape = [prod(axis.extent.hi for axis in axes) for axes in groups]
+        return np.ascontiguousarray(self.constant.array).reshape(shape)
 
     def exact(self, size: int) -> Exact | None:
         return Exact(size, [tap.extent.hi for tap in self.taps]) if self.stage.dtype.is_integer else None
