@@ -28,6 +28,8 @@ def _trial(name: str, folder: Path, engine: str) -> Trial:
     runtime, calls = importlib.import_module("onnxruntime"), dict[tuple[str, int], list[dict[str, Any]]]()
     if name in ("whisper", "silero_vad", "faster_whisper_vad"):
         speech(folder)
+    if name in ("embedding", "reranking", "whisper") and not (folder / name).exists():
+        USES[name](folder)  # exporting runs models of its own
     session = runtime.InferenceSession
     opened, run = session.__init__, session.run
 

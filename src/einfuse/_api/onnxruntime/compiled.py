@@ -66,26 +66,14 @@ class Compiled:
 
     def _refuses(self, shapes: _Shapes) -> bool:
         """Whether the general module cannot take these shapes. Some of its guards are stricter than the model."""
-        if self.general is None or self._is_saved or len(self._tensors) < len(self._model.inputs):
+        executable = self.general and self.general._executable
+        if executable is None or self._is_saved or len(self._tensors) < len(self._model.inputs):
             return False
-        if self.general._executable is None:
-            return self._disagree(shapes)
         try:
-            self.general._executable.sized(shapes)
+            executable.sized(shapes)
         except InputError:
             return True
         return False
 
-    def _disagree(self, shapes: _Shapes) -> bool:
-        """Whether extents of one name differ, which ONNX forbids but ONNX Runtime allows."""
-        pairs = (
-            pair for x, shape in zip(self._tensors, shapes, strict=True) for pair in zip(x.shape, shape, strict=False)
-        )
-        named = {(name, extent) for name, extent in pairs if isinstance(name, str)}
-        return len(dict(named)) < len(named)
-
     def _compile_pinned(self, shapes: _Shapes) -> Module:
-        if self._disagree(shapes):
-            self.general = self._compile(self._model.with_unrelated_sizes())
-            return self.general
         return self._compile(self._model.source, {x.name: n for x, n in zip(self._tensors, shapes, strict=True)})

@@ -94,15 +94,6 @@ class Interface:
         if not (isinstance(self.source, Path) and path.exists() and path.samefile(self.source)):
             path.write_bytes(self._whole().SerializeToString())
 
-    def with_unrelated_sizes(self) -> onnx.ModelProto:
-        """The model, without its claim that the inputs' extents of one name are equal."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self._whole())
-        for info in model.graph.input:
-            for dimension in info.type.tensor_type.shape.dim:
-                dimension.ClearField("dim_param")
-        return model
-
 
 def inferred(declared: NodeArg, result: Port) -> NodeArg:
     """An output, with the type and the numbers that compiling found."""
