@@ -17,6 +17,7 @@ from benchmarks.libraries.trial import Trial
 from benchmarks.report import Column, Report, Row, ratio
 
 _FLOOR = 0.01  # of a magnitude: about 90 dB below a full-scale tone
+_STRETCH = 0.03  # by which two lengths may differ
 _SPREAD = 2  # how many times as far from ONNX Runtime as its own unoptimised run
 
 
@@ -31,8 +32,16 @@ def _trial(name: str, folder: Path, engine: str, is_kept: bool = True) -> Trial:
 
 
 def _distance(a: Array, b: Array) -> float:
-    """Between spectrograms: the mean, in decibels."""
-    return float(np.abs(20 * np.log10((a + _FLOOR) / (b + _FLOOR))).mean()) if a.shape == b.shape else np.inf
+    """Between spectrograms: the mean, in decibels, after dynamic time warping, since durations are rounded."""
+    if abs(len(a) - len(b)) > _STRETCH * len(b):
+        return np.inf
+    totals = np.append(0, np.full(len(b), np.inf))
+    for frame in a:
+        costs, earlier = np.abs(20 * np.log10((frame + _FLOOR) / (b + _FLOOR))).mean(1), totals
+        totals = np.full(len(b) + 1, np.inf)
+        for place, cost in enumerate(costs):
+            totals[place + 1] = cost + np.min([earlier[place], earlier[place + 1], totals[place]])
+    return float(totals[-1] / max(len(a), len(b)))
 
 
 def _verdict(name: str, folder: Path) -> str:
