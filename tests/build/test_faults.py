@@ -168,4 +168,4 @@ def test_only_new_kernels_are_compiled(folder, monkeypatch):
     assert [run(1), run(5), run(5, factor=3), run(1, rows=5)] == [2, 2, 3, 4]
     for entry in cache.entries(cache.KERNELS):
         entry.write_bytes(entry.read_bytes()[:-1])
-    assert run(1) == 6
+    assert run(2) == 6  # a new weight, or the module itself would come from the cache
