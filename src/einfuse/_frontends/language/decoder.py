@@ -78,8 +78,12 @@ class _Layers:
 
     def program(self) -> Program:
         g, ids, table = self.g, self.inputs[0], self._weight("token_embd.weight", 2)
-        shape = [1, self.tokens, table[0].shape[1]]
-        x: Tensor = g.compute("embedding", shape, lambda i: table[0][build.lookup(ids[i[:2]], table[0].shape[0]), i[2]])
+        rows = table[0]  # floats are widened after the gather, or the whole table would be
+
+        def embedded(i: Shape) -> Expr:
+            return build.cast(rows[build.lookup(ids[i[:2]], rows.shape[0]), i[2]], DType.FLOAT32)
+
+        x: Tensor = g.compute("embedding", [1, self.tokens, rows.shape[1]], embedded)
         for layer in range(self.decoder.layers):
             x = apply(g, "add", x, self._attention(self._norm(x, f"blk.{layer}.attn_norm"), layer))
             x = apply(g, "add", x, self._feed_forward(self._norm(x, f"blk.{layer}.ffn_norm"), layer))
@@ -96,12 +100,12 @@ class _Layers:
         return self.g.compute(function, [self.tokens, *frequencies.shape], turn)
 
     def _weight(self, name: str, rank: int) -> tuple[Tensor, bool]:
-        """In float32; and whether it is stored in blocks."""
+        """Its numbers; and whether it is stored in blocks."""
         stored, self.g.origin = self.decoder.weights(name), name.removesuffix(".weight")
         if stored is None or len(stored.shape) != rank:
             raise ProgramError(f"the model has no tensor {name} of {rank} axes")
         if stored.form is None:
-            return cast(self.g, Constant(name, stored.array), DType.FLOAT32), False
+            return Constant(name, stored.array), False
         packed, shape = Constant(name, stored.array.reshape(-1)), list(map(as_index, stored.shape))
         return gguf.dequantize_packed(self.g, packed, stored.form, shape), True
 
@@ -115,8 +119,10 @@ class _Layers:
         g.equate(x.shape[-1], weight.shape[1], f"{name} is given {{}} features, but takes {{}}")
         if is_quantized and x not in self._rounded:
             self._rounded[x] = rounded_by_blocks(g, x)
-        y = matmul(g, self._rounded[x] if is_quantized else x, transpose(g, weight, [1, 0]))
-        return apply(g, "add", y, self._weight(f"{name}.bias", 1)[0]) if self.decoder.weights(f"{name}.bias") else y
+        y = matmul(g, self._rounded[x] if is_quantized else x, transpose(g, cast(g, weight, DType.FLOAT32), [1, 0]))
+        if self.decoder.weights(f"{name}.bias"):
+            return apply(g, "add", y, cast(g, self._weight(f"{name}.bias", 1)[0], DType.FLOAT32))
+        return y
 
     def _feed_forward(self, x: Tensor, layer: int) -> Tensor:
         gate, up = (self._linear(x, f"blk.{layer}.ffn_{name}") for name in ("gate", "up"))
