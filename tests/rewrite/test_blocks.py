@@ -97,6 +97,17 @@ def test_the_file_may_ask_for_activations_in_bytes(bits, block, zeros):
     assert not HOST.dot or any(code.units for code in module._compiled().plan.codes)
 
 
+@pytest.mark.skipif(not HOST.dot, reason="the host has no integer dot product")
+def test_a_product_after_a_cache_uses_dot_products_too():
+    model = matmul_bits(4, 32, False, 4)
+    graph = onnx_model("""(float[2,3,256] new, float[2,p,256] past) => (float[2,?,256] x, float[2,?,40] y) {
+        a = Relu(new) b = Relu(new) c = Add(a, b) x = Concat<axis=1>(past, c) }""").graph
+    graph.node.extend(model.graph.node)
+    graph.initializer.extend(model.graph.initializer)
+    model.graph.CopyFrom(graph)
+    assert any(code.units for code in einfuse.compile(model, state={"past": "x"})._compiled().plan.codes)
+
+
 def test_a_row_that_is_not_whole_blocks_stays_in_float32():
     feeds = {"x": np.random.default_rng(1).standard_normal((2, 3, 80), np.float32)}
     wanted = onnx_runtime(matmul_bits(4, 32, True, 0, 80))(feeds)

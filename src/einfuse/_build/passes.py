@@ -66,8 +66,8 @@ def _use_online_softmax(program: Program, settings: Settings) -> Program:
 WRITTEN, NORMAL, INLINED = Level
 _INLINE = Pass("inline", NORMAL, INLINED, lambda x, _: inline_elementwise(x))
 PASSES = (
-    Pass("sum as integers", WRITTEN, WRITTEN, lambda x, _: sum_as_integers(x), _has_dot),
     Pass("block dots", WRITTEN, WRITTEN, _use_block_dots, _has_dot),
+    Pass("sum as integers", WRITTEN, WRITTEN, lambda x, _: sum_as_integers(x), _has_dot),
     Pass("keep weights narrow", WRITTEN, WRITTEN, lambda x, _: keep_weights_narrow(x)),
     Pass("compose views", WRITTEN, NORMAL, lambda x, _: compose_views(x)),
     _INLINE,

@@ -20,6 +20,7 @@ from einfuse._ops.quantization import ACTIVATIONS_A_BLOCK, rounded_by_blocks
 from einfuse._rewrite.affine import affine_of, is_zero
 from einfuse._rewrite.blocks.packing import Packed
 from einfuse._rewrite.blocks.pattern import SHORTEST_BLOCK, Quantized, matrix_of, period_of, quantized
+from einfuse._rewrite.integers import integer_product
 from einfuse._rewrite.rewriter import Form, Rewriter, as_written
 from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Program, Reducer, Stage, indices_of, tensor_of
@@ -78,6 +79,8 @@ def _product(stage: Stage, may_round: bool) -> _Product | None:
         parts = _bytes_of(x)
         if not (parts or may_round) or not (weights := matrix_of(w, depth)) or x.vars & w.vars != {depth}:
             continue
+        if integer_product(found.stage):
+            return None  # its scales are the same all along the sum
         place = weights.indices.index(depth.index)
         if matrix := quantized(tensor_of(weights), place):
             periods = [period_of(value, matrix.depth) for value in (matrix.scale, matrix.offset) if value]
