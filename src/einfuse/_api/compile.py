@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import gc
 import operator
 import os
 import warnings
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 _MOST_SPECIALISATIONS = 64
 _LARGE_FILE = 1 << 20  # a worker starts while it is read
+_LARGE_WEIGHTS = 1 << 26
 _MOST_READINGS = 8
 _LARGEST_KEPT = 1 << 26  # bytes of a model in memory that a module holds on to, in case it must be compiled again
 
@@ -205,26 +206,33 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
         if source.digest is None or values
         else cache.entry_for(source=source.digest, tuning=settings.tuning, state=settings.state, **key)
     )
-    with compiling(), contextlib.ExitStack() as stack:
+    with compiling():
         built = cache.load(entry, source.folder) if entry else None
         if built is None:
-            from einfuse._build import fleet, pipeline, split, workers
-
-            pipeline.hire(stack.enter_context(workers.shared_workers()), source.file_bytes >= _LARGE_FILE, settings)
             settings.report("reading the program")
             files = cache.digests(source.folder, source.files()) if entry else None
-            program = source.load(shapes, values)
-            if settings.others:
-                each = [replace(settings, target=x.target, tuning=x.tuning) for x in (settings, *settings.others)]
-                programs, weights = fleet.build_fleet(program, each)
-            else:
-                only, weights = split.build(program, settings)
-                programs = [only]
+            programs, weights = _build(source, shapes, values, settings)
+            if weights.size >= _LARGE_WEIGHTS:
+                gc.collect()  # cycles hold the source's own weights, whose memory the cache's copy can take
             overridable = _overridable(source, programs[0].feeds)
             built = [replace(x, overridable=overridable) for x in programs], weights
             if entry:
                 cache.store(entry, *built, source.folder, files)
     return [replace(x, takes_all_cores=settings.takes_all_cores) for x in built[0]], built[1]
+
+
+def _build(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[list[HostProgram], Array]:
+    from einfuse._build import fleet, pipeline, split
+    from einfuse._build.workers import shared_workers
+
+    with shared_workers() as workers:
+        pipeline.hire(workers, source.file_bytes >= _LARGE_FILE, settings)
+        program = source.load(shapes, values)
+        if settings.others:
+            each = [replace(settings, target=x.target, tuning=x.tuning) for x in (settings, *settings.others)]
+            return fleet.build_fleet(program, each)
+        only, weights = split.build(program, settings)
+    return [only], weights
 
 
 def _overridable(source: Source, feeds: Sequence[Port]) -> tuple[str, ...]:
