@@ -93,6 +93,7 @@ def _write_gguf(checkpoint: Path, path: Path) -> None:
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_chat_template(options["chat_template"])
+    file: Any
     names, file = (
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]),
         safe_open(checkpoint / "model.safetensors", "np"),

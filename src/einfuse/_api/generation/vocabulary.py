@@ -86,10 +86,10 @@ def vocabulary_of(path: Path) -> Vocabulary:
         return read_json(found) if (found := beside(path, name)) else {}
 
     options = read("special_tokens_map.json") | read("tokenizer_config.json")
-    specials = {
+    texts = {
         key: x.get("content") if isinstance(x, dict) else x for key, x in options.items() if key.endswith("_token")
     }
-    specials = {key: text for key, text in specials.items() if isinstance(text, str)}
+    specials = {key: text for key, text in texts.items() if isinstance(text, str)}
     template = (
         found.read_text("utf-8-sig") if (found := beside(path, "chat_template.jinja")) else options.get("chat_template")
     )

@@ -35,7 +35,8 @@ def read_checkpoint(folder: Path, files: list[str]) -> Decoder:
         frequencies = _frequencies(config, size)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ProgramError(f"{path} lacks a setting, or has a bad one: {error}") from None
-    names, places = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, min(layers, 1024)), {}
+    names, places = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, min(layers, 1024)), dict[str | None, Any]()
+    file: Any
     try:
         for file in (safetensors.safe_open(folder / name, "np") for name in files):
             places |= {names.get_name(key, (".weight", ".bias")): (file, key) for key in file.keys()}  # noqa: SIM118

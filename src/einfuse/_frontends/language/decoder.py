@@ -139,7 +139,7 @@ class _Layers:
             return y if name == "v" else rotate(g, y, self.turns[0], self.turns[1], _own_row, interleaved=False)
 
         def cached(name: str, new: Tensor) -> Tensor:
-            shape = [1, decoder.key_heads, self.past, decoder.head_size]
+            shape: list[Index | int] = [1, decoder.key_heads, self.past, decoder.head_size]
             self.inputs.append(Input(f"past_key_values.{layer}.{name}", shape, DType.FLOAT32))
             self.caches[f"present.{layer}.{name}"] = present = concat(g, [self.inputs[-1], new], 2)
             return present
