@@ -13,7 +13,7 @@ from support.phased_program import TEXT, problem
 
 import einfuse
 from einfuse._runtime.native.arena import pack, settle
-from einfuse._runtime.native.records import Call, Launch, Plan, Share, Temporary
+from einfuse._runtime.native.records import Call, LaunchState, Plan, Share, Temporary
 from einfuse._runtime.native.sharing import divide_tasks
 from einfuse._runtime.sizing import Work
 
@@ -101,7 +101,7 @@ def arranged(lives, lengths):
     """Native functions that only compute also run as Python."""
     temporaries = [Temporary(first=first, last=last) for first, last in lives]
     plan = Plan(temporary_count=len(lives), temporaries=temporaries, phase_count=12)
-    return plan, Launch(lengths=lengths, offsets=[0] * len(lives), order=[0] * len(lives), tops=[0] * 12)
+    return plan, LaunchState(lengths=lengths, offsets=[0] * len(lives), order=[0] * len(lives), tops=[0] * 12)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -125,7 +125,7 @@ def test_a_chain_needs_two_buffers():
 
 def divided(calls, threads):
     shares = [Share(call=Call(phase=phase), tasks=tasks, cycles=cycles) for phase, tasks, cycles in sorted(calls)]
-    divide_tasks(Launch(share_count=len(shares), shares=shares), threads)
+    divide_tasks(LaunchState(share_count=len(shares), shares=shares), threads)
     return [Work(number, x.call.phase, x.tasks, x.cycles, x) for number, x in enumerate(shares)]
 
 

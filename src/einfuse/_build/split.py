@@ -18,7 +18,7 @@ from einfuse._build.workers import shared_workers
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Size
 from einfuse._expr.scalar import Read
-from einfuse._host.ir import Block, Check, Draw, DropAxes, HostProgram, If, Launch, MakeRoom, ReadSize, Repeat, Step
+from einfuse._host.ir import Body, Check, Draw, DropAxes, HostProgram, If, LaunchPlan, MakeRoom, ReadSize, Repeat, Step
 from einfuse._host.lower import with_driver
 from einfuse._rewrite.state import appending_pairs, grow_in_place, with_fixed_extents
 from einfuse._runtime.memory import allocate
@@ -27,9 +27,9 @@ from einfuse._target.gpu import Gpu
 from einfuse._tensor.control import (
     Control,
     Key,
-    Loop,
     Outcome,
     Rebuilder,
+    Recurrence,
     Room,
     comes_from_host,
     free_sizes,
@@ -74,15 +74,15 @@ def plain_programs(program: Program, settings: Settings) -> list[Program]:
     return _split(program, settings)[1]
 
 
-def _split(program: Program, settings: Settings) -> tuple[Block, list[Program]]:
+def _split(program: Program, settings: Settings) -> tuple[Body, list[Program]]:
     """The host's steps, and the programs that they launch."""
     if not isinstance(settings.target, Gpu):
         program = grow_in_place(program, settings.state)
     feeds, splitter = tuple(range(len(program.inputs))), _Splitter(len(program.inputs))
     if program.measures or any(isinstance(tensor, Key | Room | Control) for tensor in program.tensors):
-        return splitter.block(program, feeds, ()), splitter.pieces
+        return splitter.body(program, feeds, ()), splitter.pieces
     results = splitter.fresh(len(program.outputs))
-    return Block((Launch(0, feeds, results),), results), [program]
+    return Body((LaunchPlan(0, feeds, results),), results), [program]
 
 
 def _ports(outputs: Sequence[Output]) -> tuple[Port, ...]:
@@ -170,7 +170,7 @@ class _Splitter:
     def fresh(self, count: int) -> tuple[int, ...]:
         return tuple(itertools.islice(self._registers, count))
 
-    def block(self, program: Program, arguments: Sequence[int], known: Sequence[Guard]) -> Block:
+    def body(self, program: Program, arguments: Sequence[int], known: Sequence[Guard]) -> Body:
         """`known` are the guards that have been checked. An output that is already in a register stays there."""
         levels = _levels(program)
         places: dict[Tensor, int] = dict(zip(program.inputs, arguments, strict=True))
@@ -199,9 +199,9 @@ class _Splitter:
             if output.rank is not None:
                 steps.append(DropAxes(register := next(self._registers), results[place], output.rank))
                 results[place] = register
-        return Block(tuple(steps), tuple(results))
+        return Body(tuple(steps), tuple(results))
 
-    def _launch(self, this: _Round, places: dict[Tensor, int], known: Sequence[Guard]) -> Launch:
+    def _launch(self, this: _Round, places: dict[Tensor, int], known: Sequence[Guard]) -> LaunchPlan:
         """The piece repeats the earlier guards on its own sizes, since its reads may rest on them."""
         rooms = {x: x.base for x in this.kept if isinstance(x, Scatter) and isinstance(x.base, Room)}
         feeds = {x: (Reserve if x in rooms.values() else Input)(x.name, x.shape, x.dtype) for x in this.given}
@@ -214,20 +214,20 @@ class _Splitter:
         self.pieces.append(replace(piece, guards=(*piece.guards, *repeated)))
         places |= {x: places[rooms[x]] if x in rooms else next(self._registers) for x in this.kept}
         operands, results = tuple(places[x] for x in this.given), tuple(places[x] for x in this.kept if x not in rooms)
-        return Launch(len(self.pieces) - 1, operands, results)
+        return LaunchPlan(len(self.pieces) - 1, operands, results)
 
     def _control(
         self, control: Control, operands: Sequence[int], results: tuple[int, ...], known: Sequence[Guard]
     ) -> Step:
-        if isinstance(control, Loop):
+        if isinstance(control, Recurrence):
             (body,), count = control.bodies, control.states
             counter, states = next(self._registers), self.fresh(count)
-            block = self.block(body, [counter, *states, *operands[count:]], known)
+            steps = self.body(body, [counter, *states, *operands[count:]], known)
             initial, slices = tuple(operands[:count]), _ports(body.outputs[count:])
-            return Repeat(control.count, control.is_conditional, counter, initial, states, slices, block, results)
+            return Repeat(control.count, control.is_conditional, counter, initial, states, slices, steps, results)
         then, otherwise = control.bodies
         sides = (
-            self.block(then, operands[: len(then.inputs)], known),
-            self.block(otherwise, operands[len(then.inputs) :], known),
+            self.body(then, operands[: len(then.inputs)], known),
+            self.body(otherwise, operands[len(then.inputs) :], known),
         )
         return If(control.count, *sides, results)

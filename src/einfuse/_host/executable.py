@@ -152,7 +152,7 @@ class Executable:
         row(context.sizes, len(self.plan.all_sizes))[:] = [values.get(size, 0) for size in self.plan.all_sizes]
         if status := runtime().call(size_plan, workspace.caller.context, number):
             raise failures.failure(self.plan, status, context, None)
-        return Sized.read(plan, context.launches + number * size_of(records.Launch))
+        return Sized.read(plan, context.launches + number * size_of(records.LaunchState))
 
     @property
     def library(self) -> Library:
@@ -214,7 +214,7 @@ class Executable:
         return readings
 
     def _launch_sizes(self, context: Any) -> tuple[int, ...]:
-        values = view(records.Launch, context.launches, context.plan).values
+        values = view(records.LaunchState, context.launches, context.plan).values
         return tuple(row(values, len(self.plan.plans[context.plan].sizes)))
 
     def _run_in(

@@ -10,7 +10,7 @@ from einfuse._expr.guard import Guard
 from einfuse._expr.index import LARGEST_SIZE, Var
 from einfuse._host.ir import HostProgram
 from einfuse._runtime.driver import row, view
-from einfuse._runtime.native.records import Launch, Status, Tensor
+from einfuse._runtime.native.records import LaunchState, Status, Tensor
 from einfuse._runtime.plan import Plan, Port, bad_index
 from einfuse._runtime.sizing import bind_sizes
 
@@ -50,7 +50,7 @@ def failure(program: HostProgram, status: int, context: Any, shapes: Sequence[tu
         case Status.NO_MEMORY:
             return InputError("cannot allocate the memory that these sizes need")
         case Status.BAD_SIZES if plan:
-            return InputError(_excess(plan, sizes, view(Launch, context.launches, context.plan).arena_bytes))
+            return InputError(_excess(plan, sizes, view(LaunchState, context.launches, context.plan).arena_bytes))
     return InputError("these sizes are too large: the most is 2^47 elements")
 
 

@@ -18,7 +18,7 @@ from einfuse._target.gpu import AnyTarget
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     """Check a plan's guards, allocate its results, and run those variants of its kernels that the sizes choose."""
 
     plan: int
@@ -73,7 +73,7 @@ class DropAxes:
 
 
 @dataclass(frozen=True)
-class Block:
+class Body:
     """`results` are registers."""
 
     steps: tuple[Step, ...]
@@ -83,8 +83,8 @@ class Block:
 @dataclass(frozen=True)
 class If:
     condition: Index
-    then: Block
-    otherwise: Block
+    then: Body
+    otherwise: Body
     results: tuple[int, ...]
 
 
@@ -101,22 +101,22 @@ class Repeat:
     initial: tuple[int, ...]
     states: tuple[int, ...]
     slices: tuple[Port, ...]
-    body: Block
+    body: Body
     results: tuple[int, ...]
 
 
-Step = Launch | ReadSize | Check | Draw | MakeRoom | DropAxes | If | Repeat
+Step = LaunchPlan | ReadSize | Check | Draw | MakeRoom | DropAxes | If | Repeat
 
 
-def blocks_of(step: Step) -> tuple[Block, ...]:
+def bodies_of(step: Step) -> tuple[Body, ...]:
     return (step.then, step.otherwise) if isinstance(step, If) else (step.body,) if isinstance(step, Repeat) else ()
 
 
-def walk(block: Block) -> Iterator[Step]:
+def walk(body: Body) -> Iterator[Step]:
     """Every step, each before those within it."""
-    for step in block.steps:
+    for step in body.steps:
         yield step
-        for inner in blocks_of(step):
+        for inner in bodies_of(step):
             yield from walk(inner)
 
 
@@ -152,7 +152,7 @@ class HostProgram:
     guards: tuple[Guard, ...]
     plans: tuple[Plan, ...]
     starts: tuple[int, ...]
-    main: Block
+    main: Body
     state: tuple[tuple[str, str], ...] = ()
     overridable: tuple[str, ...] = ()
     driver: bytes = b""
@@ -163,8 +163,8 @@ class HostProgram:
     def of(plan: Plan) -> HostProgram:
         """The program that only launches this plan."""
         feeds, results = len(plan.feeds), len(plan.results)
-        launch = Launch(0, tuple(range(feeds)), tuple(range(feeds, feeds + results)))
-        main = Block((launch,), launch.results)
+        launch = LaunchPlan(0, tuple(range(feeds)), tuple(range(feeds, feeds + results)))
+        main = Body((launch,), launch.results)
         return HostProgram(plan.target, plan.threads, plan.feeds, plan.results, plan.guards, (plan,), (0,), main)
 
     @cached_property
@@ -234,9 +234,9 @@ class HostProgram:
         return tuple(calls)
 
 
-def _outermost_loops(block: Block, around: Repeat | None) -> Iterator[tuple[int, Repeat | None]]:
-    for step in block.steps:
-        if isinstance(step, Launch):
+def _outermost_loops(body: Body, around: Repeat | None) -> Iterator[tuple[int, Repeat | None]]:
+    for step in body.steps:
+        if isinstance(step, LaunchPlan):
             yield step.plan, around
-        for inner in blocks_of(step):
+        for inner in bodies_of(step):
             yield from _outermost_loops(inner, around or (step if isinstance(step, Repeat) else None))

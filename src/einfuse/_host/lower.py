@@ -68,7 +68,7 @@ def _attempt(call: str) -> str:
 
 
 class _Lowering:
-    """Each block is a function, so that the text never nests deeply."""
+    """Each body is a function, so that the text never nests deeply."""
 
     def __init__(self, program: ir.HostProgram, prefix: str, statuses: Mapping[Guard, int]) -> None:
         self.functions: list[str] = []
@@ -78,7 +78,7 @@ class _Lowering:
 
     def model(self) -> records.Model:
         program, spare = self._program, itertools.count(len(self._sizes))
-        launches = {step.plan: step for step in program.steps if isinstance(step, ir.Launch)}
+        launches = {step.plan: step for step in program.steps if isinstance(step, ir.LaunchPlan)}
         before, after = ({pair[side] for pair in program.state} for side in (0, 1))
 
         def extent(index: Index) -> int:
@@ -98,7 +98,7 @@ class _Lowering:
         ]
         outputs = zip(program.main.results, program.results, strict=True)
         return records.Model(
-            main=Symbol(self._prefix + self._block(program.main)),
+            main=Symbol(self._prefix + self._body(program.main)),
             plan_count=len(program.plans),
             plans=[self._plan(launches[number]) for number in range(len(program.plans))],
             feed_count=len(feeds),
@@ -117,7 +117,7 @@ class _Lowering:
         self.functions.append(function_text(name := f"{kind}{len(self.functions)}", parameters, lines))
         return name
 
-    def _plan(self, launch: ir.Launch) -> records.Plan:
+    def _plan(self, launch: ir.LaunchPlan) -> records.Plan:
         plan, start = self._program.plans[launch.plan], self._program.starts[launch.plan]
         places = {size.index: place for place, size in enumerate(plan.sizes)}
         outputs = {register: place for place, register in enumerate(self._program.main.results)}
@@ -178,15 +178,15 @@ class _Lowering:
                 cycles=place(call.cycles),
             )
 
-    def _block(self, block: ir.Block) -> str:
+    def _body(self, body: ir.Body) -> str:
         lines = ["sizes, registers = context.sizes, context.registers"]
-        for step in block.steps:
+        for step in body.steps:
             self._step(step, lines, Arithmetic(lines, lambda size: f"sizes[{self._sizes[size]}]"))
-        return self._function("block", "context: Context", lines)
+        return self._function("body", "context: Context", lines)
 
     def _step(self, step: ir.Step, lines: list[str], value: Arithmetic) -> None:
         match step:
-            case ir.Launch(plan):
+            case ir.LaunchPlan(plan):
                 lines.append(_attempt(f"launch_plan(context, {plan})"))
             case ir.ReadSize(size, register, axis):
                 found = "cast(Row[int], {}.data)[0]" if axis is None else f"{{}}.shape[{axis}]"
@@ -205,7 +205,7 @@ class _Lowering:
                 lines += [*_moves([register], [source]), _attempt(f"drop_axes(registers[{register}], {value(rank)})")]
             case ir.If(condition, then, otherwise, results):
                 for opening, side in ((f"if {value(condition)}:", then), ("else:", otherwise)):
-                    inside = [_attempt(f"{self._block(side)}(context)"), *_moves(results, side.results)]
+                    inside = [_attempt(f"{self._body(side)}(context)"), *_moves(results, side.results)]
                     lines += [opening, *(f"    {line}" for line in inside)]
             case ir.Repeat():
                 self._repeat(step, lines, value)
@@ -229,7 +229,7 @@ class _Lowering:
             _attempt("begin_trip(context)"),
             _attempt(f"set_scalar(registers[{step.counter}], trip)"),
             *_moves(step.states, states),
-            _attempt(f"{self._block(step.body)}(context)"),
+            _attempt(f"{self._body(step.body)}(context)"),
             *_moves(states, step.body.results[:count]),
             *(_attempt(f"push(context, {stack}, {source}, {expected})") for stack, source in slices),
         ]

@@ -10,7 +10,7 @@ import numpy as np
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Cancelled, InputError
 from einfuse._host.executable import Executable, Trace
-from einfuse._host.ir import HostProgram, Launch
+from einfuse._host.ir import HostProgram, LaunchPlan
 from einfuse._runtime.driver import Workspace, row, view
 from einfuse._runtime.gpu.cuda import CudaPlan
 from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES
@@ -37,7 +37,7 @@ class GpuExecutable(Executable):
             kind(plan, weights[start:end], functools.partial(sizer.sized_plan, number))
             for number, (plan, start, end) in enumerate(zip(whole.plans, whole.starts, ends, strict=False))
         ]
-        self._launches = {step.plan: step for step in whole.steps if isinstance(step, Launch)}
+        self._launches = {step.plan: step for step in whole.steps if isinstance(step, LaunchPlan)}
         self._sizes = functools.lru_cache(MOST_REMEMBERED_SHAPES)(functools.partial(_only_sizes, whole))
 
     def run(self, feeds: list[Any], timings: Timings | None = None) -> list[Any]:

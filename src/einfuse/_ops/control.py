@@ -11,7 +11,7 @@ from einfuse._ops.assembly import concat
 from einfuse._ops.builder import Builder
 from einfuse._ops.generators import full
 from einfuse._ops.views import unsqueeze
-from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, sizes_used
+from einfuse._tensor.control import Branch, Control, Outcome, Rebuilder, Recurrence, sizes_used
 from einfuse._tensor.ir import Input, Measure, Output, Program, Tensor, ancestors, compute
 
 Extents = list[Index | None]  # None for one that only the run can tell
@@ -171,7 +171,7 @@ def loop(g: Builder, trips: Index, initial: Sequence[Tensor], step: Step, is_con
         shapes = settled
     count = None if is_conditional else trips
     shapes += [[count, *_outer_extents(body, place)] for place in range(len(initial), len(body.outputs))]
-    return _outcomes(g, Loop("loop", trips, [*initial, *captured], body, len(initial), is_conditional), shapes)
+    return _outcomes(g, Recurrence("loop", trips, [*initial, *captured], body, len(initial), is_conditional), shapes)
 
 
 def _unrolled(g: Builder, trips: int, states: Sequence[Tensor], step: Step) -> list[Tensor]:

@@ -14,7 +14,7 @@ from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._expr.index import ONE, ZERO, Index, Size, Var, as_index, is_nonneg
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, NonNeg, Read, Source, When
-from einfuse._tensor.control import Branch, Control, Loop, Outcome, Rebuilder, Room, sizes_in, sizes_used
+from einfuse._tensor.control import Branch, Control, Outcome, Rebuilder, Recurrence, Room, sizes_in, sizes_used
 from einfuse._tensor.elements import Elements
 from einfuse._tensor.ir import Input, Program, Scatter, Stage, Tensor, compute, indices_of, make_axes, tensor_of
 
@@ -89,7 +89,7 @@ def _inner_pairs(past: Tensor, present: Outcome) -> Iterator[tuple[int, _Pair]]:
     """Each body that turns the one into the other, with their places there."""
     control, place = present.control, present.place
     operands = list(map(_original, control.operands))
-    if isinstance(control, Loop) and place < control.states and operands[place] is past:
+    if isinstance(control, Recurrence) and place < control.states and operands[place] is past:
         yield 0, (1 + place, place)
     if isinstance(control, Branch):
         count = len(control.bodies[0].inputs)
@@ -121,7 +121,7 @@ def _grown(program: Program, pairs: Sequence[_Pair], capacities: Iterator[Size])
 
         def finished(self, old: Tensor, copy: Tensor) -> Tensor:
             if isinstance(copy, Control):
-                states = [(1 + place, place) for place in range(copy.states)] if isinstance(copy, Loop) else []
+                states = [(1 + place, place) for place in range(copy.states)] if isinstance(copy, Recurrence) else []
                 bodies = enumerate(copy.bodies)
                 copy.bodies = tuple(_grown(x, states or inner.get((old, k), []), capacities) for k, x in bodies)
                 assert isinstance(old, Control)

@@ -44,8 +44,8 @@ class Sized:
 
     @staticmethod
     def read(plan: Plan, address: int) -> "Sized":
-        """From the driver's `records.Launch`."""
-        launch, count, works = view(records.Launch, address), len(plan.temporaries), []
+        """From the driver's `records.LaunchState`."""
+        launch, count, works = view(records.LaunchState, address), len(plan.temporaries), []
         sizes: dict[Var, int] = dict(zip(plan.sizes, row(launch.values, len(plan.sizes)), strict=True))
         for share in (view(records.Share, launch.shares, place) for place in range(launch.share_count)):
             call = view(records.Call, share.call)

@@ -54,7 +54,7 @@ class Branch(Control):
     """Runs its first body unless `count` is 0, and else its second. The operands are the inputs of each in turn."""
 
 
-class Loop(Control):
+class Recurrence(Control):
     """The body maps (trip number, *states, *other operands) to (*states, *slices); the first operands start the states.
 
     The outcomes are the last states, and each slice of all trips, stacked. If `is_conditional`, the first state is a

@@ -18,7 +18,7 @@ from einfuse._base.errors import CompilerError, InputError
 from einfuse._expr.index import Atom, Axis, Binary, FloorDiv, Index, Min, Mod, Size, Var
 from einfuse._expr.operators import OPERATORS, joined
 from einfuse._expr.scalar import Const, Expr, IndexValue, Lookup, NonNeg, Op, Read, When, postorder
-from einfuse._tensor.control import Branch, Key, Loop, Outcome
+from einfuse._tensor.control import Branch, Key, Outcome, Recurrence
 from einfuse._tensor.ir import Constant, Output, Program, Reducer, Scatter, Stage, Tensor, ancestors, tensor_of
 
 _GRID_POINTS = 1 << 24  # larger reductions are taken in slices
@@ -71,12 +71,12 @@ def _by_kind(tensor: Tensor, values: Mapping[Tensor, Any], sizes: Mapping[Var, i
             if tensor.count.evaluate(sizes.__getitem__):
                 return _run(then, operands[: len(then.inputs)], sizes)
             return _run(otherwise, operands[len(then.inputs) :], sizes)
-        case Loop():
+        case Recurrence():
             return _loop(tensor, operands, sizes)
     return evaluate(tensor, values, sizes)
 
 
-def _loop(loop: Loop, operands: list[Array], sizes: Mapping[Var, int]) -> list[Array]:
+def _loop(loop: Recurrence, operands: list[Array], sizes: Mapping[Var, int]) -> list[Array]:
     (body,), count = loop.bodies, loop.states
     states, trips = operands[:count], list[list[Array]]()
     while len(trips) < loop.count.evaluate(sizes.__getitem__) and (not loop.is_conditional or states[0]):

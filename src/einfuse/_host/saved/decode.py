@@ -7,13 +7,13 @@ from einfuse._base.dtypes import DType
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import ZERO, Index, Size, product
 from einfuse._host.ir import (
-    Block,
+    Body,
     Check,
     Draw,
     DropAxes,
     HostProgram,
     If,
-    Launch,
+    LaunchPlan,
     MakeRoom,
     ReadSize,
     Repeat,
@@ -37,7 +37,7 @@ def decode(variant: Json, code: memoryview) -> HostProgram:
         *decoder.interface(host),
         plans=tuple(map(decoder.plan, variant["plans"])),
         starts=tuple(plan["weights"] for plan in variant["plans"]),
-        main=decoder.block(host["main"]),
+        main=decoder.body(host["main"]),
         state=tuple((before, after) for before, after in host["state"]),
         overridable=tuple(host["overridable"]),
         driver=bytes(code[slice(*driver["object"])]) if driver.get("stamp") == driver_stamp() else b"",
@@ -119,14 +119,14 @@ class _Decoder:
             boundary="",
         )
 
-    def block(self, block: Json) -> Block:
-        return Block(tuple(map(self.step, block["steps"])), tuple(block["results"]))
+    def body(self, body: Json) -> Body:
+        return Body(tuple(map(self.step, body["steps"])), tuple(body["results"]))
 
     def step(self, step: Json) -> Step:
         results = tuple(step.get("results", ()))
         match step["step"]:
             case "launch":
-                return Launch(step["plan"], tuple(step["operands"]), results)
+                return LaunchPlan(step["plan"], tuple(step["operands"]), results)
             case "make_room":
                 kept, length = self.values([step["kept"], step["length"]])
                 return MakeRoom(step["register"], step["source"], step["axis"], kept, length, Size(step["capacity"]))
@@ -139,7 +139,7 @@ class _Decoder:
             case "draw":
                 return Draw(step["register"], step["seed"])
             case "if":
-                return If(self._values[step["condition"]], self.block(step["then"]), self.block(step["else"]), results)
+                return If(self._values[step["condition"]], self.body(step["then"]), self.body(step["else"]), results)
             case "repeat":
                 return Repeat(
                     trips=self._values[step["trips"]],
@@ -148,7 +148,7 @@ class _Decoder:
                     initial=tuple(step["initial"]),
                     states=tuple(step["states"]),
                     slices=self.ports(step["slices"]),
-                    body=self.block(step["body"]),
+                    body=self.body(step["body"]),
                     results=results,
                 )
         raise ValueError(f"unknown step {step['step']!r}")

@@ -6,7 +6,7 @@ from typing import Any, assert_never
 from einfuse._base.errors import UnsupportedError
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Atom, Binary, FloorDiv, Index, Max, Min, Mod, Size
-from einfuse._host.ir import Block, Check, Draw, DropAxes, HostProgram, If, Launch, MakeRoom, ReadSize, Repeat, Step
+from einfuse._host.ir import Body, Check, Draw, DropAxes, HostProgram, If, LaunchPlan, MakeRoom, ReadSize, Repeat, Step
 from einfuse._host.lower import driver_stamp, with_driver
 from einfuse._runtime.driver import runtime_code, runtime_key
 from einfuse._runtime.plan import Call, Code, Plan, Port
@@ -30,7 +30,7 @@ def _variant(program: HostProgram, code: bytearray) -> Json:
     if not isinstance(target := program.target, Target):
         raise UnsupportedError("only a module for a CPU can be saved")
     encoder, driver = _Encoder(code), program.driver or with_driver(program).driver
-    host = {"main": encoder.block(program.main), "state": program.state, "overridable": program.overridable}
+    host = {"main": encoder.body(program.main), "state": program.state, "overridable": program.overridable}
     variant: Json = {
         "target": {"triple": target.triple, "cpu": target.cpu, "tune": target.tune, "features": target.features},
         "threads": program.threads,
@@ -118,12 +118,12 @@ class _Encoder:
             "nodes": call.origins,
         }
 
-    def block(self, block: Block) -> Json:
-        return {"steps": [*map(self.step, block.steps)], "results": block.results}
+    def body(self, body: Body) -> Json:
+        return {"steps": [*map(self.step, body.steps)], "results": body.results}
 
     def step(self, step: Step) -> Json:
         match step:
-            case Launch(plan, operands, results):
+            case LaunchPlan(plan, operands, results):
                 return {"step": "launch", "plan": plan, "operands": operands, "results": results}
             case MakeRoom(register, source, axis, kept, length, capacity):
                 extents = {"kept": self.value(kept), "length": self.value(length), "capacity": capacity.name}
@@ -137,7 +137,7 @@ class _Encoder:
             case Draw(register, seed):
                 return {"step": "draw", "register": register, "seed": seed}
             case If(condition, then, otherwise, results):
-                sides = {"then": self.block(then), "else": self.block(otherwise)}
+                sides = {"then": self.body(then), "else": self.body(otherwise)}
                 return {"step": "if", "condition": self.value(condition), "results": results} | sides
             case Repeat():
                 return {
@@ -148,7 +148,7 @@ class _Encoder:
                     "initial": step.initial,
                     "states": step.states,
                     "slices": [*map(self.port, step.slices)],
-                    "body": self.block(step.body),
+                    "body": self.body(step.body),
                     "results": step.results,
                 }
             case _:

@@ -12,7 +12,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import UnsupportedError
 from einfuse._runtime.gpu.arrays import DeviceArray
 from einfuse._runtime.gpu.cuda_objects import MemoryPool, Owned, allocate, current_stream, has_happened, new_event
-from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DevicePlan, Layout, Sizes, Start
+from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, ArenaLayout, DevicePlan, Sizes, Start
 from einfuse._runtime.plan import Plan, Timings
 from einfuse._runtime.sizing import Sized
 from einfuse._target.cuda import bindings, call, context, present
@@ -34,7 +34,7 @@ class _Node:
 class _Graph:
     """A plan at one set of shapes, in one arena. Only the addresses of feeds and results can change."""
 
-    def __init__(self, plan: Plan, layout: Layout, functions: Sequence[Any], weights: int, arena: int) -> None:
+    def __init__(self, plan: Plan, layout: ArenaLayout, functions: Sequence[Any], weights: int, arena: int) -> None:
         self.layout, self.staging = layout, [arena + offset for offset in layout.ports]
         table = [*self.staging, *(weights + offset for offset in plan.constants)]
         table += [*(arena + offset for offset in layout.temporaries), *layout.sizes]
@@ -146,7 +146,7 @@ class CudaPlan(DevicePlan):
 
     def _graph_for(self, sizes: Sizes) -> _Graph:
         if sizes not in self._graphs:
-            layout, (functions, weights, _) = Layout(self.plan, self._sized(sizes)), self._program
+            layout, (functions, weights, _) = ArenaLayout(self.plan, self._sized(sizes)), self._program
             if layout.bytes > self._arena_bytes:
                 self._graphs.clear()
                 self._arena, self._arena_bytes = allocate(layout.bytes), layout.bytes

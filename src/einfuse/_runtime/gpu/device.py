@@ -29,7 +29,7 @@ class Start(NamedTuple):
     threads: int
 
 
-class Layout:
+class ArenaLayout:
     """A plan at one set of sizes. The arena has a status word for each call, temporaries, feeds and results."""
 
     def __init__(self, plan: Plan, sized: Sized) -> None:
@@ -67,7 +67,7 @@ class DevicePlan(abc.ABC):
     def run_in_place(self, feeds: list[Array], sizes: Sizes) -> None:
         """For a plan whose kernels write to its feeds, which are copied back."""
 
-    def _empty_results(self, layout: Layout) -> list[Array]:
+    def _empty_results(self, layout: ArenaLayout) -> list[Array]:
         try:
             return [
                 np.empty(x, port.dtype.numpy) for x, port in zip(layout.result_shapes, self.plan.results, strict=True)

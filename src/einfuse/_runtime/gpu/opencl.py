@@ -11,7 +11,7 @@ import numpy as np
 
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
-from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DevicePlan, Layout, Sizes
+from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, ArenaLayout, DevicePlan, Sizes
 from einfuse._runtime.plan import Plan, Timings
 from einfuse._runtime.sizing import Sized
 from einfuse._target.opencl import device, library
@@ -52,7 +52,7 @@ class OpenClPlan(DevicePlan):
     def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
         super().__init__(plan, weights, sized)
         self._arena: Any = None
-        self._layouts: dict[Sizes, tuple[Layout, Any, list[int]]] = {}
+        self._layouts: dict[Sizes, tuple[ArenaLayout, Any, list[int]]] = {}
 
     @functools.cached_property
     def _program(self) -> tuple[list[Any], Any]:
@@ -74,7 +74,7 @@ class OpenClPlan(DevicePlan):
         with self._lock, _driver():
             self._fetch(self._launch(feeds, sizes, None).ports, feeds)
 
-    def _launch(self, feeds: list[Array], sizes: Sizes, timings: Timings | None) -> Layout:
+    def _launch(self, feeds: list[Array], sizes: Sizes, timings: Timings | None) -> ArenaLayout:
         cl, queue, calls = library(), _queue(), self.plan.calls
         layout, table, firsts = self._prepared(sizes)
         (kernels, weights), status, events = self._program, np.zeros(len(calls), np.int32), []
@@ -98,10 +98,10 @@ class OpenClPlan(DevicePlan):
                 library().enqueue_copy(_queue(), _bytes_of(array), self._arena, src_offset=offset)
         return arrays
 
-    def _prepared(self, sizes: Sizes) -> tuple[Layout, Any, list[int]]:
+    def _prepared(self, sizes: Sizes) -> tuple[ArenaLayout, Any, list[int]]:
         """Also the table of arguments on the device, and where those of each launch start in it."""
         if sizes not in self._layouts:
-            layout, table, firsts = Layout(self.plan, self._sized(sizes)), list[int](), list[int]()
+            layout, table, firsts = ArenaLayout(self.plan, self._sized(sizes)), list[int](), list[int]()
             entries = [*layout.ports, *(~offset for offset in self.plan.constants), *layout.temporaries, *layout.sizes]
             for start in layout.starts:
                 firsts.append(len(table))

@@ -1,11 +1,11 @@
 """Places a plan's temporaries in one arena, so that those whose lives overlap do not."""
 
 from einfuse._runtime.native.language import native
-from einfuse._runtime.native.records import Launch, Plan
+from einfuse._runtime.native.records import LaunchState, Plan
 
 
 @native
-def pack(plan: Plan, launch: Launch) -> int:
+def pack(plan: Plan, launch: LaunchState) -> int:
     """The largest go first, each into the lowest gap that holds it. Leaves `order` from the lowest to the highest."""
     lengths, offsets, order, total = launch.lengths, launch.offsets, launch.order, 0
     for place in range(plan.temporary_count):
@@ -28,7 +28,7 @@ def pack(plan: Plan, launch: Launch) -> int:
 
 
 @native
-def _lowest_gap(plan: Plan, launch: Launch, this: int, placed: int) -> int:
+def _lowest_gap(plan: Plan, launch: LaunchState, this: int, placed: int) -> int:
     first, last, offset = plan.temporaries[this].first, plan.temporaries[this].last, 0
     for rank in range(placed):
         other = launch.order[rank]
@@ -40,7 +40,7 @@ def _lowest_gap(plan: Plan, launch: Launch, this: int, placed: int) -> int:
 
 
 @native
-def settle(plan: Plan, launch: Launch) -> int:
+def settle(plan: Plan, launch: LaunchState) -> int:
     """Far quicker than `pack`, for other lengths: in the same order, each rests on those below it in its lifetime."""
     tops, total = launch.tops, 0
     for phase in range(plan.phase_count):

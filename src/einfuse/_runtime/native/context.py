@@ -6,7 +6,7 @@ from einfuse._expr.index import LARGEST_SIZE
 from einfuse._runtime.native import system
 from einfuse._runtime.native.language import WORD, Row, atomic_add, native, size_of
 from einfuse._runtime.native.pool import COUNTER_WORDS, is_due, is_stopped, listen
-from einfuse._runtime.native.records import Context, Job, Launch, Model, Plan, Pool, Share, Status, Tensor
+from einfuse._runtime.native.records import Context, Job, LaunchState, Model, Plan, Pool, Share, Status, Tensor
 from einfuse._runtime.native.tensors import MOST_RECENT, clear, copy, copy_out, drop, forget, has_shape, share
 
 NO_CULPRIT = 2**62
@@ -22,7 +22,7 @@ def open_context(model: Model, weights: int, pool: Pool, threads: int) -> Contex
     context.sizes = words(context, model.size_count)
     context.registers = _tensors(context, model.register_count)
     context.outputs, context.targets = _tensors(context, model.output_count), _tensors(context, model.output_count)
-    context.launches = cast(Row[Launch], words(context, model.plan_count * size_of(Launch) // WORD))
+    context.launches = cast(Row[LaunchState], words(context, model.plan_count * size_of(LaunchState) // WORD))
     # Every thread reads the job, so nothing that is often written may share its cache lines.
     job = words(context, size_of(Job) // WORD + COUNTER_WORDS * (threads + 4))
     for number in range(0 if context.lacks_memory else model.plan_count):
@@ -58,7 +58,7 @@ def _tensors(context: Context, count: int) -> Row[Tensor]:
 
 
 @native
-def _open_launch(context: Context, plan: Plan, launch: Launch, weights: int) -> None:
+def _open_launch(context: Context, plan: Plan, launch: LaunchState, weights: int) -> None:
     first = plan.operand_count + plan.result_count
     launch.table = words(context, first + plan.constant_count + plan.temporary_count + plan.size_count)
     launch.values, launch.result_bytes = words(context, plan.value_count), words(context, plan.result_count)

@@ -8,7 +8,7 @@ from einfuse._runtime.native.arena import pack, settle
 from einfuse._runtime.native.arithmetic import times
 from einfuse._runtime.native.language import entry, native
 from einfuse._runtime.native.pool import run_job
-from einfuse._runtime.native.records import Context, Launch, Plan, Result, Status
+from einfuse._runtime.native.records import Context, LaunchState, Plan, Result, Status
 from einfuse._runtime.native.sharing import divide_tasks
 from einfuse._runtime.native.tensors import allocate, clear, dense_data, drop, has_shape, new_owned_block
 
@@ -69,7 +69,7 @@ def size_plan(context: Context, number: int) -> int:
 
 
 @native
-def _size_results(plan: Plan, launch: Launch) -> bool:
+def _size_results(plan: Plan, launch: LaunchState) -> bool:
     for place in range(plan.result_count):
         result, count, is_empty = plan.results[place], 1, False
         for axis in range(result.rank):
@@ -82,7 +82,7 @@ def _size_results(plan: Plan, launch: Launch) -> bool:
 
 
 @native
-def _size_calls(plan: Plan, launch: Launch) -> bool:
+def _size_calls(plan: Plan, launch: LaunchState) -> bool:
     values, scratch, launch.share_count = launch.values, 0, 0
     for place in range(plan.call_count):
         call = plan.calls[place]
@@ -97,7 +97,7 @@ def _size_calls(plan: Plan, launch: Launch) -> bool:
 
 
 @native
-def _size_temporaries(plan: Plan, launch: Launch) -> bool:
+def _size_temporaries(plan: Plan, launch: LaunchState) -> bool:
     for place in range(plan.temporary_count):
         if (size := launch.values[plan.temporaries[place].bytes]) > LARGEST_SIZE:
             return False
@@ -106,13 +106,13 @@ def _size_temporaries(plan: Plan, launch: Launch) -> bool:
 
 
 @native
-def _needed_bytes(launch: Launch) -> int:
+def _needed_bytes(launch: LaunchState) -> int:
     """The temporaries are followed by each thread's scratch."""
     return launch.arena_bytes + launch.threads * launch.scratch_bytes
 
 
 @native
-def _provide_arena(context: Context, plan: Plan, launch: Launch) -> int:
+def _provide_arena(context: Context, plan: Plan, launch: LaunchState) -> int:
     """All plans share one. Growing by a margin keeps a slowly rising size from reallocating at every call."""
     if context.is_on_device:
         return Status.OK
@@ -132,7 +132,7 @@ def _provide_arena(context: Context, plan: Plan, launch: Launch) -> int:
 
 
 @native
-def _provide_result(context: Context, launch: Launch, result: Result, size: int) -> int:
+def _provide_result(context: Context, launch: LaunchState, result: Result, size: int) -> int:
     tensor = context.registers[result.register]
     tensor.element_bytes, tensor.rank = result.element_bytes, result.rank
     for axis in range(result.rank):

@@ -19,7 +19,7 @@ from einfuse._runtime.native.language import (
     on_stack,
     size_of,
 )
-from einfuse._runtime.native.records import Block, Context, Hook, Model, Pool, Status, Tensor
+from einfuse._runtime.native.records import Context, Hook, MemoryBlock, Model, Pool, Status, Tensor
 from einfuse._runtime.native.tensors import byte_count, clear, drop, elements, strides_of
 
 UNCONVERTED = -1  # a status: some feeds are not arrays that kernels can read
@@ -200,7 +200,7 @@ def _bind_target(caller: Caller, place: int, array: Array) -> bool:
 @native
 def _adopt(tensor: Tensor, array: Array) -> bool:
     """Share the block of an earlier result that has room to grow, unless its strides say that it was reshaped."""
-    block, strides = cast(Block, PyCapsule_GetPointer(array.base, _BLOCK)), on_stack(tensor.rank)
+    block, strides = cast(MemoryBlock, PyCapsule_GetPointer(array.base, _BLOCK)), on_stack(tensor.rank)
     if not block.pitch or block.axis >= tensor.rank or block.data != array.data:
         return False
     tensor.pitch, tensor.axis = block.pitch, block.axis
@@ -248,7 +248,7 @@ def _array_of(tensor: Tensor, dtype: int) -> int:
 
 @entry
 def _let_go(capsule: int) -> None:
-    drop(cast(Block, PyCapsule_GetPointer(capsule, _BLOCK)))
+    drop(cast(MemoryBlock, PyCapsule_GetPointer(capsule, _BLOCK)))
 
 
 @native

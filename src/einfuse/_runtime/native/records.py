@@ -116,7 +116,7 @@ class Model(Record):
     most_axes: int
 
 
-class Block(Record):
+class MemoryBlock(Record):
     """Memory that is freed with its last reference. If it has room to grow, `filled` bytes of each row are taken."""
 
     references: int
@@ -134,13 +134,13 @@ class Tensor(Record):
     """
 
     data: int
-    block: Block
+    block: MemoryBlock
     element_bytes: int
     rank: int
     shape: Row[int]
     axis: int
     pitch: int
-    dense: Block  # a copy without the gaps, once a launch has needed one
+    dense: MemoryBlock  # a copy without the gaps, once a launch has needed one
     recent: Row[int]  # the blocks that were last allocated for it, to be used again once nobody else holds them
 
 
@@ -157,7 +157,7 @@ class Share(Record):
     phase_end: int  # the first share of the next phase
 
 
-class Launch(Record):
+class LaunchState(Record):
     """A plan at the sizes of its last launch."""
 
     is_ready: bool
@@ -188,7 +188,7 @@ class Reading(Record):
 class Job(Record):
     """A launch, as the pool's threads see it."""
 
-    launch: Launch
+    launch: LaunchState
     threads: int
     scratch: int
     counters: Row[int]
@@ -233,8 +233,8 @@ class Context(Record):
     outputs: Row[Tensor]
     targets: Row[Tensor]  # the caller's memory for each output, if its `data` is not null; of any shape if `rank` is -1
     writes_targets: bool  # whether kernels may, as they may unless a target overlaps a feed
-    launches: Row[Launch]
-    arena: Block
+    launches: Row[LaunchState]
+    arena: MemoryBlock
     arena_bytes: int
     job: Job
     draws: Row[int]  # for each register, how many keys of its series the module has drawn

@@ -21,7 +21,7 @@ from einfuse._runtime.native.language import (
     size_of,
 )
 from einfuse._runtime.native.pool import close_pool, grow_pool, open_pool
-from einfuse._runtime.native.records import Block, Context, Model, Pool, Status
+from einfuse._runtime.native.records import Context, MemoryBlock, Model, Pool, Status
 from einfuse._runtime.native.tensors import drop, has_shape, new_owned_block, share, strides_of
 
 EXPORT = Symbol("export")
@@ -86,7 +86,7 @@ class Export(Record):
 class Session(Record):
     lock: int
     pool: Pool
-    weights: Block
+    weights: MemoryBlock
     context: Context
     cancel: Row[int]
 

@@ -5,7 +5,7 @@ and tends to read what it wrote. What does not go round starts at the thread who
 """
 
 from einfuse._runtime.native.language import native
-from einfuse._runtime.native.records import Launch, Share
+from einfuse._runtime.native.records import LaunchState, Share
 
 CYCLES_FOR_A_THREAD = 1500  # less work than this costs more to hand over than to do
 CYCLES_FOR_A_CHUNK = 10_000
@@ -14,7 +14,7 @@ MOST_CHUNKS = 7  # of one call, for one thread
 
 
 @native
-def divide_tasks(launch: Launch, threads: int) -> None:
+def divide_tasks(launch: LaunchState, threads: int) -> None:
     """The shares have their calls, tasks and cycles."""
     cycles, goal, turn, first = 0, 0, 0, 0
     for place in range(launch.share_count):

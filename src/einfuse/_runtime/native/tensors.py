@@ -7,7 +7,7 @@ from einfuse._expr.index import LARGEST_SIZE
 from einfuse._runtime.native import system
 from einfuse._runtime.native.arithmetic import times
 from einfuse._runtime.native.language import WORD, Row, atomic_add, atomic_load, compare_and_swap, native, size_of
-from einfuse._runtime.native.records import Block, Context, Status, Tensor
+from einfuse._runtime.native.records import Context, MemoryBlock, Status, Tensor
 
 MOST_RECENT = 3
 _SLACK = 256  # bytes that a block may waste beyond half of itself
@@ -16,28 +16,29 @@ _MOST_BYTES = 8 * LARGEST_SIZE
 
 
 @native
-def new_block(capacity: int, smallest_huge: int) -> Block:
+def new_block(capacity: int, smallest_huge: int) -> MemoryBlock:
     """Null if there is no memory."""
     is_huge = capacity >= smallest_huge
     alignment = HUGE_PAGE if is_huge else ALIGNMENT
     length = (capacity + alignment - 1) & -alignment
-    block = cast(Block, system.malloc(size_of(Block) + alignment + length) if capacity <= _MOST_BYTES else 0)
+    total = size_of(MemoryBlock) + alignment + length
+    block = cast(MemoryBlock, system.malloc(total) if capacity <= _MOST_BYTES else 0)
     if block:
         block.references, block.capacity = 1, capacity
-        block.data = (cast(int, block) + size_of(Block) + alignment - 1) & -alignment
+        block.data = (cast(int, block) + size_of(MemoryBlock) + alignment - 1) & -alignment
         if is_huge:
             system.prefer_huge_pages(block.data, length)
     return block
 
 
 @native
-def new_owned_block(size: int) -> Block:
+def new_owned_block(size: int) -> MemoryBlock:
     """For an arena or weights, which kernels may read past the end of."""
     return new_block(size + SPARE_BYTES, HUGE_PAGE // 4)
 
 
 @native
-def drop(block: Block) -> None:
+def drop(block: MemoryBlock) -> None:
     if block and atomic_add(block.references, -1) == 1:
         system.free(cast(int, block))
 
@@ -47,31 +48,31 @@ def clear(tensor: Tensor) -> None:
     """Its shape stays, for an error to tell."""
     drop(tensor.block)
     drop(tensor.dense)
-    tensor.block, tensor.dense, tensor.data, tensor.pitch = cast(Block, 0), cast(Block, 0), 0, 0
+    tensor.block, tensor.dense, tensor.data, tensor.pitch = cast(MemoryBlock, 0), cast(MemoryBlock, 0), 0, 0
 
 
 @native
 def forget(tensor: Tensor) -> None:
     for place in range(MOST_RECENT):
-        drop(cast(Block, tensor.recent[place]))
+        drop(cast(MemoryBlock, tensor.recent[place]))
         tensor.recent[place] = 0
 
 
 @native
-def _obtain(tensor: Tensor, size: int) -> Block:
+def _obtain(tensor: Tensor, size: int) -> MemoryBlock:
     """Fresh pages cost more than a kernel, so a recent block serves again if nobody holds it."""
     recent = tensor.recent
     for place in range(MOST_RECENT):
-        block = cast(Block, recent[place])
+        block = cast(MemoryBlock, recent[place])
         if block and size <= block.capacity <= 2 * size + _SLACK and atomic_load(block.references) == 1:
             break
-        block = cast(Block, 0)
+        block = cast(MemoryBlock, 0)
     if not block:
-        latest = cast(Block, recent[0])
+        latest = cast(MemoryBlock, recent[0])
         is_growing = latest and latest.capacity < size < 2 * latest.capacity
         if not (block := new_block(size + size // 4 if is_growing else size, 2 * HUGE_PAGE)):
             return block
-        drop(cast(Block, recent[MOST_RECENT - 1]))
+        drop(cast(MemoryBlock, recent[MOST_RECENT - 1]))
         system.memmove(cast(int, recent) + WORD, cast(int, recent), WORD * (MOST_RECENT - 1))
         recent[0] = cast(int, block)
     block.references, block.pitch, block.is_delivered = 2, 0, False
@@ -79,7 +80,7 @@ def _obtain(tensor: Tensor, size: int) -> Block:
 
 
 @native
-def _hold(tensor: Tensor, block: Block) -> None:
+def _hold(tensor: Tensor, block: MemoryBlock) -> None:
     clear(tensor)
     tensor.block, tensor.data, tensor.pitch = block, block.data, block.pitch
 
