@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ TEXT = """- einstein_v2("t[N, M] +=! x[N, K] * w[K, M]; y[M] >=! t[N, M]; z[N, M
 def einfuse(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder that holds `model.txt`. It returns stdout, or stderr if it must fail."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(terminal, "_LONG_COMPILE", math.inf)  # or a slow machine would add lines to stderr
     (tmp_path / "model.txt").write_text(TEXT)
 
     def run(line, status=0):

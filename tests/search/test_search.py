@@ -164,8 +164,15 @@ class Sabotage:
         return nest.replacing(stage.name, replace(block, store=wild))
 
 
+def prepare_for_sabotage(task):
+    """To call this, a worker imports this file. It would otherwise do so within the time that a build is allowed."""
+    from einfuse._search import trials
+
+    return trials.prepare(task)
+
+
 def test_each_failure_is_classified_and_costs_no_other_trial(local, monkeypatch):
-    monkeypatch.setattr(machine, "_BUILD_SECONDS", 3)
+    monkeypatch.setattr("einfuse._search.trials.prepare", prepare_for_sabotage)
     faults = {"crash": Status.CRASH, "hang": Status.BUILD_TIMEOUT, "raise": Status.BUILD_ERROR}
     faults |= {"wrong": Status.WRONG, "spin": Status.RUN_TIMEOUT, "stray": Status.CRASH}
     outcomes = local.try_all(task_of(*kernels_of(MATMUL, PINNED)), [(), *((Sabotage(how),) for how in faults), None])
