@@ -15,7 +15,7 @@ import einfuse
 from einfuse._base.errors import CompilerError
 from einfuse._frontends.einstein import parse
 from einfuse._schedule.keys import kernel_key
-from einfuse._schedule.records import Record, parse_record, target_key
+from einfuse._schedule.records import Record, parse_record
 from einfuse._target.host import host_target
 from einfuse._tensor.interpreter import interpret
 from einfuse._tensor.ir import Stage
@@ -191,7 +191,7 @@ def test_a_file_of_tuning_records(seed, tmp_path):
         ["annotate", "s1", "i0o", "parallel"],
         ["compute_at", "s0", "s1", "i0o"],
     ]
-    line = Record("choice", kernel_key(kernel), target_key(host_target()), 1, steps, extents=[6.0], time=1).line
+    line = Record("choice", kernel_key(kernel), host_target().key, 1, steps, extents=[6.0], time=1).line
     for _ in range(2000):
         record = parse_record(mutated_text(line, rng))
         assert record is None or parse_record(record.line) is not None

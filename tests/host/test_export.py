@@ -56,7 +56,7 @@ def command(model, folder, *options):
 
 def exported(module, folder):
     executable = module._compiled()
-    export(folder, "model", executable.plan, executable.weights, pick_sizes(executable.plan))
+    export(folder, "model", [executable.plan], executable.weights, pick_sizes(executable.plan))
     return executable.plan
 
 
@@ -265,7 +265,7 @@ def test_an_older_processor_gets_a_message_and_no_illegal_instruction(level, too
 def test_an_arm_core_without_dot_products_gets_a_message(tmp_path):
     executable = einfuse.compile(LAYERS, {"ids": (1, 9)}, "cpu:neoverse-n1")._compiled()
     plan = replace(executable.plan, target=replace(executable.plan.target, features=("neon", "dotprod")))
-    export(tmp_path, "model", plan, executable.weights, {})
+    export(tmp_path, "model", [plan], executable.weights, {})
     build_example(tmp_path, ARM_COMPILER, "model.o", "-static")
     old, new = (
         subprocess.run(["qemu-aarch64", "-cpu", core, "./example"], cwd=tmp_path, capture_output=True, text=True)

@@ -11,7 +11,7 @@ from support.random_schedules import kernels_of
 
 import einfuse
 from einfuse._schedule.keys import family_key, kernel_key
-from einfuse._schedule.records import Record, append_records, read_records, target_key
+from einfuse._schedule.records import Record, append_records, read_records
 from einfuse._target.host import host_target
 
 TEXT = '- einstein_v2("y[N, M] +=! a[N, K] * b[K, M]", input_dict={"a": "float32[p:8, q:8]", "b": "float32[q:8, 9]"})'
@@ -24,7 +24,7 @@ def key_of(text, key=kernel_key):
 
 
 def choice(steps=STEPS, **changes):
-    return replace(Record("choice", key_of(TEXT), target_key(host_target()), 1, steps, time=1), **changes)
+    return replace(Record("choice", key_of(TEXT), host_target().key, 1, steps, time=1), **changes)
 
 
 def compiled(path, content, text=TEXT):

@@ -19,7 +19,7 @@ from einfuse._api.load import check_threads, module_of_fleet, module_type
 from einfuse._api.module import Module
 from einfuse._api.sources import AS_IT_IS, Reading, Scheduled, Shapes, Source, Values, open_source
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
+from einfuse._base.errors import InputError, NeedsValues
 from einfuse._base.precision import Precision
 from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
@@ -30,7 +30,6 @@ from einfuse._host.fleet import merit
 from einfuse._host.ir import HostProgram
 from einfuse._runtime.plan import Port
 from einfuse._runtime.sizing import bind_sizes
-from einfuse._target.gpu import Gpu
 from einfuse._target.host import default_threads, lacking
 from einfuse._target.resolve import resolve_target
 from einfuse._tensor.ir import Program
@@ -99,9 +98,9 @@ def settings_for(
     check_threads(threads)
     names = [target] if isinstance(target, str) or not isinstance(target, Sequence) else target
     targets = list(dict.fromkeys(resolve_target(str(name)) for name in names))
-    if not targets or (len(targets) > 1 and any(isinstance(x, Gpu) for x in targets)):
+    if not targets or (len(targets) > 1 and any(x.is_device for x in targets)):
         raise InputError(f"a list of targets must name one or more processors, and no GPU, not {target!r}")
-    count = 1 if isinstance(targets[0], Gpu) else int(threads or default_threads())
+    count = 1 if targets[0].is_device else int(threads or default_threads())
     tunings = [Tuning() if records is None else Tuning.read(records, x, count) for x in targets]
     each = [
         Settings(x, count, progress, y, precision=Precision.of(precision))
@@ -161,8 +160,6 @@ def with_state(settings: Settings, state: Mapping[str, str] | None) -> Settings:
         return settings
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for pair in state.items() for name in pair):
         raise InputError(f"state must map names of inputs to names of outputs, not {state!r}")
-    if isinstance(settings.target, Gpu):
-        raise UnsupportedError("state grows in place only on a CPU")
     return replace(settings, state=dict(state))
 
 

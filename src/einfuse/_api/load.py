@@ -17,7 +17,7 @@ from einfuse._host.fleet import best_for_host, unpacked
 from einfuse._host.ir import HostProgram
 from einfuse._host.saved.file import read_module
 from einfuse._runtime.plan import Plan
-from einfuse._target.gpu import AnyTarget, Dialect, Gpu
+from einfuse._target.gpu import AnyTarget, Dialect
 from einfuse._target.host import default_threads, lacking, usable_cores
 
 
@@ -61,7 +61,7 @@ def module_of_fleet(programs: Sequence[HostProgram], stored: Array) -> Module:
 
 
 def module_type(target: AnyTarget) -> type[Module]:
-    if not isinstance(target, Gpu) or target.dialect is not Dialect.CUDA:
+    if target.architecture != Dialect.CUDA:
         return Module
     from einfuse._api.cuda_module import CudaModule
 

@@ -18,7 +18,6 @@ from einfuse._host.ir import HostProgram, ReadSize
 from einfuse._host.saved.file import parts_of, write_module
 from einfuse._runtime.feeds import converted
 from einfuse._runtime.plan import Call, Code, Port, RecordUse
-from einfuse._target.gpu import Gpu
 from einfuse._tensor.patterns import estimate
 
 
@@ -85,7 +84,7 @@ class Module:
             lambda _: executable,
             executable.plan.overridable,
         )
-        self._direct = None if isinstance(executable.plan.target, Gpu) else executable
+        self._direct = executable if executable.converts_feeds else None
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Feeds that the program does not read are ignored."""
@@ -219,6 +218,6 @@ class Module:
         if self._executable is None:
             return self._recipe, ()
         program, weights = self._executable.plan, self._executable.weights
-        if isinstance(program.target, Gpu):
+        if program.target.is_device:
             return module_of, (program, weights)
         return load, (b"".join(parts_of(*self._stored())),)

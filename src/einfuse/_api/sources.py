@@ -20,7 +20,8 @@ from einfuse._build.settings import Settings
 from einfuse._frontends.python.functions import recording_of
 from einfuse._frontends.python.replay import Recording
 from einfuse._frontends.python.tensor import Tensor
-from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._target.gpu import AnyTarget
+from einfuse._target.host import host_target
 from einfuse._tensor.ir import Program
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class Scheduled(abc.ABC):
 
 
 def open_source(source: object, target: AnyTarget | None = None, reading: Reading = AS_IT_IS) -> Source:
-    """With no `target`, for a CPU."""
+    """With no `target`, for this host."""
     if isinstance(source, Source):
         return source
     if isinstance(source, Program):
@@ -124,10 +125,21 @@ def _einstein(text: str) -> Source:
 
 def _onnx(model: Path | onnx.ModelProto, digest: str, target: AnyTarget | None, reading: Reading) -> Source:
     def load(shapes: Shapes, values: Values) -> Program:
+        from einfuse._backends.registry import backend_for
         from einfuse._frontends.onnx import load
 
-        is_for_cpu, batch = not isinstance(target, Gpu), 1 if reading.generates else None
-        return _as_read(load(model, shapes, values, is_for_cpu, reading.fed, reading.takes_hints, batch), reading)
+        backend = backend_for(target or host_target())
+        program = load(
+            model,
+            shapes,
+            values,
+            widens_halves=not backend.reads_halves,
+            grows_state=backend.grows_state,
+            fed=reading.fed,
+            takes_hints=reading.takes_hints,
+            batch=1 if reading.generates else None,
+        )
+        return _as_read(program, reading)
 
     def files() -> list[str]:
         from einfuse._frontends.onnx.external import external_files

@@ -11,13 +11,14 @@ from typing import Any
 
 from einfuse._api.compile import checked_shapes, settings_for
 from einfuse._api.sources import open_source
+from einfuse._backends.registry import backend_for
 from einfuse._base.errors import InputError, NeedsValues, UnsupportedError
 from einfuse._build.tuning import records_path
 from einfuse._expr.memo import compiling
 from einfuse._runtime.feeds import converted
 from einfuse._runtime.plan import Port
 from einfuse._schedule.records import append_records, read_records
-from einfuse._search.machine import LocalMachine, Machines, mismatch
+from einfuse._search.machine import LocalMachine, Machines
 from einfuse._search.tuner import Tuner, TuningResult, Watcher
 
 Samples = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -76,7 +77,7 @@ def tune_watched(
             raise InputError(f"tolerance must be a number between 0 and 1, not {tolerance!r}")
         if settings.precision or not samples:
             raise InputError("a tolerance needs real inputs to measure errors on, and takes the place of a precision")
-    if cluster is None and (reason := mismatch(settings.target, settings.threads)):
+    if cluster is None and (reason := backend_for(settings.target).mismatch(settings.threads)):
         raise InputError(f"this machine cannot time kernels for the target {target!r}: {reason}")
     if importlib.util.find_spec("lightgbm") is None:
         raise UnsupportedError("tuning needs LightGBM: install the extra `tune` of einfuse")

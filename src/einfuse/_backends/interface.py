@@ -28,7 +28,7 @@ def at_least(value: Index, bound: Index | int) -> Index:
 
 
 class Backend(ABC):
-    """For one target. A kernel goes through the abstract methods in their order."""
+    """For one target. A kernel goes through the methods from `schedules` to `binary` in their order."""
 
     language: str  # that of `source`
     shortest_run: int  # of neighbouring elements that it reads efficiently, which guides layouts
@@ -37,6 +37,7 @@ class Backend(ABC):
     slides_vectors: bool  # whether a convolution may be a vector along an axis on which its window slides
     reads_halves: bool  # whether its contractions take 16-bit operands as they are, or want them widened once
     works_in_place: bool  # whether a launch may overwrite an operand that each task has finished with
+    grows_state: bool  # whether a state can be appended to where it lies, between launches
 
     @abstractmethod
     def schedules(self, kernel: Kernel, threads: int) -> list[Variant]:
@@ -59,6 +60,10 @@ class Backend(ABC):
     @abstractmethod
     def unit_of(self, block: Block) -> Unit | None:
         """The matrix unit that a stage of a runnable nest is computed on."""
+
+    @abstractmethod
+    def mismatch(self, threads: int) -> str:
+        """Why times on this machine would say nothing about the target; empty if they would."""
 
     def loops_text(self, nest: Nest, launch: Launch) -> str:
         return repr(Nest(nest.params, launch.blocks))

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import Array
+from einfuse._base.errors import UnsupportedError
 from einfuse._base.limits import ALIGNMENT
 from einfuse._build import pipeline
 from einfuse._build.settings import Settings
@@ -23,7 +25,6 @@ from einfuse._host.lower import with_driver
 from einfuse._rewrite.state import appending_pairs, grow_in_place, with_fixed_extents
 from einfuse._runtime.memory import allocate
 from einfuse._runtime.plan import Plan, Port
-from einfuse._target.gpu import Gpu
 from einfuse._tensor.control import (
     Control,
     Key,
@@ -48,7 +49,10 @@ def build(
     """The host program, with its driver, and the weights."""
     build_plain = build_plain or pipeline.build
     verify_import(program)
-    if settings.finds_state and not isinstance(settings.target, Gpu):
+    grows_state = backend_for(settings.target).grows_state
+    if settings.state and not grows_state:
+        raise UnsupportedError("state grows in place only on a CPU")
+    if settings.finds_state and grows_state:
         settings = replace(settings, state=appending_pairs(with_fixed_extents(program)))
     program = with_fixed_extents(program) if settings.state else program
     main, pieces = _split(program, settings)
@@ -76,7 +80,7 @@ def plain_programs(program: Program, settings: Settings) -> list[Program]:
 
 def _split(program: Program, settings: Settings) -> tuple[Body, list[Program]]:
     """The host's steps, and the programs that they launch."""
-    if not isinstance(settings.target, Gpu):
+    if backend_for(settings.target).grows_state:
         program = grow_in_place(program, settings.state)
     feeds, splitter = tuple(range(len(program.inputs))), _Splitter(len(program.inputs))
     if program.measures or any(isinstance(tensor, Key | Room | Control) for tensor in program.tensors):

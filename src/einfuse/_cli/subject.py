@@ -27,7 +27,6 @@ from einfuse._host.samples import pick_sizes, random_feeds
 from einfuse._host.saved.file import is_saved, read_module
 from einfuse._runtime.plan import Call, Plan
 from einfuse._runtime.sizing import Sized, bind_sizes
-from einfuse._target.gpu import Gpu
 
 Report = dict[str, Any]  # what --json prints
 _COSTS = ("tasks", "cycles", "flops", "traffic")
@@ -78,7 +77,7 @@ class Subject:
 
     @property
     def is_on_gpu(self) -> bool:
-        return isinstance(self.settings.target, Gpu)
+        return self.settings.target.is_device
 
     def value(self, cost: Index) -> int:
         return cost.offset

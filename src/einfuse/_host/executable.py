@@ -27,9 +27,8 @@ from einfuse._runtime.native.python import UNCONVERTED
 from einfuse._runtime.native.sharing import MOST_CHUNKS
 from einfuse._runtime.plan import Plan, Timings
 from einfuse._runtime.sizing import Shape, Sized, bind_sizes
-from einfuse._target.cpu import Target
 from einfuse._target.gpu import Gpu
-from einfuse._target.host import host_target, lacking
+from einfuse._target.host import host_target, lacking, processor_for
 
 _NO_TARGETS: list[Any] = []
 
@@ -60,10 +59,12 @@ def runnable(program: HostProgram | Plan, weights: Array) -> "Executable":
         return Executable(program, weights)
     from einfuse._host.on_device import GpuExecutable
 
-    return GpuExecutable(program, weights)
+    return GpuExecutable(program, weights, program.target)
 
 
 class Executable:
+    converts_feeds = True  # whether `run` takes whatever users may feed
+
     def __init__(self, program: HostProgram | Plan, weights: Array) -> None:
         self.plan, self.weights = HostProgram.of(program) if isinstance(program, Plan) else program, weights
         self.result_names = [result.name for result in self.plan.results]
@@ -124,8 +125,8 @@ class Executable:
             trace.sizes = failures.sizes_in(self.plan, context)
         return trace
 
-    def load(self) -> None:
-        """Do now what the first run would."""
+    def prepare(self, feeds: list[Array]) -> None:
+        """Do now what only the first run on these feeds would."""
         with self._workspace():
             pass
 
@@ -159,7 +160,7 @@ class Executable:
         """Kernels that this processor cannot run are left out, and the driver then only evaluates plans."""
         if self._library is None:
             host, target, driver = host_target(), self.plan.target, self.plan.driver
-            if not driver or (isinstance(target, Target) and target.is_x86 != host.is_x86):
+            if not driver or processor_for(target).architecture != host.architecture:
                 with compiling():
                     driver = driver_code(self.plan, host)
             kernels, shared = {code.symbol: code.binary for code in self.plan.codes}, runtime().library

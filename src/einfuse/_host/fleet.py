@@ -10,22 +10,20 @@ from einfuse._host.executable import Executable
 from einfuse._host.ir import HostProgram
 from einfuse._runtime.memory import allocate
 from einfuse._runtime.plan import Port
-from einfuse._target.cpu import Target
 from einfuse._target.gpu import AnyTarget
-from einfuse._target.host import host_target, lacking
+from einfuse._target.host import host_target, lacking, processor_for
 
 
 def merit(target: AnyTarget) -> tuple[int, int]:
     """Of two that a host can run, the one with wider vectors is better, and then the one with more instructions."""
-    return (target.lanes, len(target.features)) if isinstance(target, Target) else (0, 0)
+    return target.lanes, len(target.features)
 
 
 def best_for_host(programs: Sequence[HostProgram]) -> HostProgram:
     """If this host can run none, one of its own architecture if there is one."""
 
     def rank(program: HostProgram) -> tuple[object, ...]:
-        target, host = program.target, host_target()
-        assert isinstance(target, Target)
+        target, host = processor_for(program.target), host_target()
         return not lacking(target), target.is_x86 == host.is_x86, merit(target), target.tune == host.tune
 
     return max(programs, key=rank) if len(programs) > 1 else programs[0]

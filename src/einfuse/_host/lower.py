@@ -22,7 +22,7 @@ from einfuse._runtime.native.compiler import Unit
 from einfuse._runtime.native.language import Symbol
 from einfuse._runtime.plan import Plan
 from einfuse._target.cpu import Target
-from einfuse._target.host import host_target
+from einfuse._target.host import processor_for
 
 MODEL = "model"  # the symbol of the `records.Model`, after the prefix
 _FIRST_CAPACITY = 64  # of the stacks of a loop that may end early
@@ -37,8 +37,7 @@ def driver_stamp() -> str:
 
 
 def with_driver(program: ir.HostProgram) -> ir.HostProgram:
-    target = program.target if isinstance(program.target, Target) else host_target()
-    return replace(program, driver=driver_code(program, target))
+    return replace(program, driver=driver_code(program, processor_for(program.target)))
 
 
 def driver_code(program: ir.HostProgram, target: Target) -> bytes:

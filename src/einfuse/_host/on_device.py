@@ -13,28 +13,28 @@ from einfuse._host.executable import Executable, Trace
 from einfuse._host.ir import HostProgram, LaunchPlan
 from einfuse._runtime.driver import Workspace, row, view
 from einfuse._runtime.gpu.cuda import CudaPlan
-from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES
+from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, DevicePlan
 from einfuse._runtime.gpu.opencl import OpenClPlan
 from einfuse._runtime.native.records import Tensor
 from einfuse._runtime.plan import Plan, Port, Timings
 from einfuse._runtime.sizing import Shape, bind_sizes
 from einfuse._target.gpu import Dialect, Gpu
 
+_PLANS: dict[Dialect, type[DevicePlan]] = {Dialect.CUDA: CudaPlan, Dialect.OPENCL: OpenClPlan}
+
 
 class GpuExecutable(Executable):
     """A program that is one launch has nothing to drive, so its tensors need not pass through the host."""
 
-    def __init__(self, program: HostProgram | Plan, weights: Array) -> None:
+    converts_feeds = False
+
+    def __init__(self, program: HostProgram | Plan, weights: Array, gpu: Gpu) -> None:
         super().__init__(program, weights)
-        whole = self.plan
-        assert isinstance(whole.target, Gpu)
-        kind = CudaPlan if whole.target.dialect is Dialect.CUDA else OpenClPlan
-        ends, sizer = (
-            (*whole.starts[1:], weights.size),
-            Executable(whole, weights),
-        )  # not `self`, which would be a cycle
+        whole, kind = self.plan, _PLANS[gpu.dialect]
+        ends = (*whole.starts[1:], weights.size)
+        sizer = Executable(whole, weights)  # not `self`, which would be a cycle
         self.parts = [
-            kind(plan, weights[start:end], functools.partial(sizer.sized_plan, number))
+            kind(gpu, plan, weights[start:end], functools.partial(sizer.sized_plan, number))
             for number, (plan, start, end) in enumerate(zip(whole.plans, whole.starts, ends, strict=False))
         ]
         self._launches = {step.plan: step for step in whole.steps if isinstance(step, LaunchPlan)}
@@ -72,6 +72,9 @@ class GpuExecutable(Executable):
         )
         trace.add(self.plan, 0, sizes, timings)
         return trace
+
+    def prepare(self, feeds: list[Array]) -> None:
+        self.run(feeds)  # a device's driver may finish compiling only now
 
     def _open(self) -> Workspace:
         workspace = self._new_workspace()

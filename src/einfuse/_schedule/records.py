@@ -12,7 +12,7 @@ from typing import Any
 
 from einfuse._base.errors import InputError
 from einfuse._base.files import locked
-from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._target.gpu import AnyTarget
 
 VERSION = 1
 _MARK = "einfuse_record"
@@ -54,13 +54,6 @@ _TYPES: dict[str, Any] = dict.fromkeys(("kind", "key", "target", "status", "deta
 _TYPES |= {"threads": int, "value": int, "steps": list, "extents": list, "features": list}
 
 
-def target_key(target: AnyTarget) -> str:
-    """The architecture, the instruction set and the core; or a GPU's dialect and name."""
-    if isinstance(target, Gpu):
-        return f"{target.dialect}/{target.name}"
-    return f"{target.triple.partition('-')[0]}/{target.cpu}/{target.tune}"
-
-
 def parse_record(line: str) -> Record | None:
     """None unless the line is a whole record of this version."""
     try:
@@ -93,7 +86,7 @@ def read_records(path: Path, trials: bool = True) -> list[Record]:
 
 
 def for_machine(records: Iterable[Record], target: AnyTarget, threads: int) -> list[Record]:
-    return [record for record in records if (record.target, record.threads) == (target_key(target), threads)]
+    return [record for record in records if (record.target, record.threads) == (target.key, threads)]
 
 
 def _lines(text: str) -> Iterator[str]:

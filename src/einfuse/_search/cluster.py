@@ -9,10 +9,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from einfuse._backends.registry import backend_for
 from einfuse._base.errors import InputError
 from einfuse._build import cache
 from einfuse._build.kernels import Steps
-from einfuse._search.machine import LocalMachine, Result, mismatch
+from einfuse._search.machine import LocalMachine, Result
 from einfuse._search.task import Outcome, Task
 from einfuse._target.gpu import AnyTarget
 
@@ -26,7 +27,7 @@ class _Node:
         """How many builds it runs at once, or why it cannot serve."""
         if version != cache.entry_for().name:
             return "its einfuse, llvmlite or Python is of another version"
-        if reason := mismatch(target, threads):
+        if reason := backend_for(target).mismatch(threads):
             return reason
         self.machine = LocalMachine()
         return self.machine.width

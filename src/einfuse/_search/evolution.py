@@ -28,7 +28,7 @@ class Evolution:
 
     def __init__(self, task: Task, model: CostModel, rng: random.Random, analytic: bool = True) -> None:
         self.task, self.model, self.rng, self.analytic = task, model, rng, analytic
-        self._rules = GpuRules(task) if isinstance(task.target, Gpu) else CpuRules(task)
+        self._rules = GpuRules(task, task.target) if isinstance(task.target, Gpu) else CpuRules(task)
         self.space = self._rules.space
         self.measured: list[tuple[float, Candidate]] = []
         self._tried: set[object] = set()

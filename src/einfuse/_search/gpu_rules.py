@@ -26,9 +26,8 @@ _LANES = 128
 
 
 class GpuRules:
-    def __init__(self, task: Task) -> None:
-        assert isinstance(task.target, Gpu)
-        self.task, self.gpu, self.space = task, task.target, _GpuSpace(task)
+    def __init__(self, task: Task, gpu: Gpu) -> None:
+        self.task, self.gpu, self.space = task, gpu, _GpuSpace(task, gpu)
         self._choices: dict[tuple[Step, ...], Choices] = {}
         self._in_two_phases = needs_two_phases(task.kernel, self.gpu).value == 1
         self._asked = sketch(task.kernel, self.gpu, {}, self._in_two_phases).asked
@@ -59,10 +58,14 @@ class GpuRules:
 
 
 class _GpuSpace(Space):
+    def __init__(self, task: Task, gpu: Gpu) -> None:
+        super().__init__(task)
+        self.gpu = gpu
+
     def candidate(self, steps: Iterable[Step]) -> Candidate:
         steps = tuple(steps)
         *_, nest = self.trace(steps)
-        nest = runnable(nest, self.task.target)
+        nest = runnable(nest, self.gpu)
         constants = {param.name for param in nest.params if param.constant}
         roots = [
             x
@@ -88,8 +91,7 @@ class _GpuSpace(Space):
 
     def _stage(self, placed: Placed, launch: Placement, turns: int) -> list[list[float]]:
         """For it and each stage inside it: a rough count of cycles, and features. Each thread runs it `turns` times."""
-        gpu, stage, value = self.task.target, placed.block.stage, self.task.value
-        assert isinstance(gpu, Gpu)
+        gpu, stage, value = self.gpu, placed.block.stage, self.task.value
         blocks, threads = (prod(value(axis.extent) for axis in axes) for axes in (launch.grid, launch.threads))
         inside, outer = list[list[float]](), turns
         for level in placed.levels:

@@ -9,15 +9,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any, Protocol, TypeVar
 
-from einfuse._base.errors import UnsupportedError
 from einfuse._build.kernels import Steps
 from einfuse._build.workers import Worker
 from einfuse._expr.memo import compiling
 from einfuse._search import trials
 from einfuse._search.task import Outcome, Status, Task
-from einfuse._target.gpu import AnyTarget, Gpu
-from einfuse._target.host import host_target, lacking, usable_cores
-from einfuse._target.resolve import present_gpu
+from einfuse._target.host import usable_cores
 
 Result = TypeVar("Result")
 Job = Callable[[], Any]
@@ -41,21 +38,6 @@ class Machines(Protocol):
     def alone(self, job: Callable[[], Result]) -> Result:
         """Run a job while nothing else is built or timed."""
         ...
-
-
-def mismatch(target: AnyTarget, threads: int) -> str:
-    """Why times on this machine would say nothing about the target; empty if they would."""
-    if isinstance(target, Gpu):
-        try:
-            found = present_gpu(target.dialect).name
-        except UnsupportedError as error:
-            return str(error)
-        return "" if found == target.name else f"its device is {found}, not {target.name}"
-    if missing := lacking(target):
-        return f"its processor lacks {', '.join(missing)}"
-    if target.tune not in ("generic", host_target().tune):
-        return f"its processor is a {host_target().tune}, not a {target.tune}"
-    return f"it has {usable_cores()} cores for {threads} threads" if threads > usable_cores() else ""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from einfuse._base.errors import ScheduleError
 from einfuse._schedule.calls import Call, encode, stored_steps
 from einfuse._schedule.keys import family_key, size_names
-from einfuse._schedule.records import Record, target_key
+from einfuse._schedule.records import Record
 from einfuse._schedule.steps import Step
 from einfuse._search import features
 from einfuse._search.candidates import Candidate
@@ -18,7 +18,6 @@ from einfuse._search.cost_model import CostModel
 from einfuse._search.evolution import Evolution
 from einfuse._search.machine import Machines
 from einfuse._search.task import Outcome, Status, Task
-from einfuse._target.cpu import Target
 from einfuse._tensor.patterns import points
 
 _TRIALS_A_WORKER = 6  # in a round
@@ -92,8 +91,8 @@ class TaskScheduler:
     ) -> None:
         self.efforts, self.machines, self.save = efforts, machines, save
         self.trials = [record for record in records if record.kind == "trial" and record.steps is not None]
-        is_on_cpu = any(isinstance(effort.task.target, Target) for effort in efforts)
-        self.model, self.rng = CostModel(is_on_cpu), random.Random(len(records))
+        pretrained = any(not effort.task.target.is_device for effort in efforts)  # the shipped ranker knows only CPUs
+        self.model, self.rng = CostModel(pretrained), random.Random(len(records))
         for record in self.trials:
             if (
                 record.features
@@ -190,7 +189,7 @@ def _replayed(task: Task, calls: list[Call]) -> tuple[Step, ...] | None:
 def _record(effort: Effort, calls: list[Call], outcome: Outcome, described: list[float] | None = None) -> Record:
     task = effort.task
     return Record(
-        *("trial", task.key, target_key(task.target), task.threads, calls),
+        *("trial", task.key, task.target.key, task.threads, calls),
         status=outcome.status,
         detail=outcome.detail or None,
         seconds=round(outcome.seconds, 10) or None,

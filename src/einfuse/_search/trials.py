@@ -18,7 +18,6 @@ from einfuse._runtime.memory import allocate
 from einfuse._search.flush import flush
 from einfuse._search.reference import agree, matches_reference
 from einfuse._search.task import Outcome, Sizes, Status, Task
-from einfuse._target.gpu import Gpu
 from einfuse._tensor.ir import Constant, Input, Program
 
 _NOISE = 1021 * 61  # values, repeated; no tile is likely to share a factor with it
@@ -78,10 +77,7 @@ class _Rig:
         task = self.task
         built = link_program(self._program, [self._instance], {task.kernel: compiled}, task.target, task.threads)
         executable = runnable(*built)
-        if isinstance(task.target, Gpu):
-            executable.run(self.feeds)  # a driver may finish compiling only now
-        else:
-            executable.load()
+        executable.prepare(self.feeds)
         return executable
 
     def run_afresh(self, executable: Executable) -> list[Array]:

@@ -14,7 +14,7 @@ from einfuse._build.settings import Settings
 from einfuse._build.tuning import Tuning
 from einfuse._schedule.calls import Call
 from einfuse._schedule.keys import kernel_key, sizes_in
-from einfuse._schedule.records import Record, append_records, for_machine, target_key
+from einfuse._schedule.records import Record, append_records, for_machine
 from einfuse._search import decisions
 from einfuse._search.budget import Spent, spend
 from einfuse._search.builds import Builder, Built, Graph
@@ -22,7 +22,6 @@ from einfuse._search.machine import LocalMachine, Machines
 from einfuse._search.race import Feeds, Times, race, sample_feeds
 from einfuse._search.task import Sizes, Status, Task, is_tunable
 from einfuse._search.tasks import Effort, TaskScheduler
-from einfuse._target.cpu import Target
 from einfuse._tensor.ir import Program
 
 # Shares of the budget.
@@ -133,7 +132,7 @@ class Tuner:
         else:
             deadline = self.start + _FOR_PRECISIONS * self.seconds
             spent = spend(tolerance, given, self.builder, asked, self.machines, deadline, self._say)
-            choice, machine = spent.choice, (target_key(self.settings.target), self.settings.threads)
+            choice, machine = spent.choice, (self.settings.target.key, self.settings.threads)
             self._save([Record("decision", key, *machine, value=value) for key, value in choice.items()])
             self.notes.append(
                 f"Narrowed {sum(bool(choice[x.key]) for x in asked)} of the {len(asked)} contractions that could gain:"
@@ -181,7 +180,7 @@ class Tuner:
 
     def _efforts(self, graph: Graph, built: Built, profile: Times) -> list[Effort]:
         target, threads = self.settings.target, self.settings.threads
-        cold = isinstance(target, Target) and built[1].size > _COLD_BEYOND * threads * target.l2_bytes
+        cold = not target.is_device and built[1].size > _COLD_BEYOND * threads * target.l2_bytes
         efforts: dict[str, Effort] = {}
         pieces = [piece for piece, (_, instances) in enumerate(graph.pieces) for _ in instances]
         for number, (piece, instance) in enumerate(zip(pieces, graph.instances, strict=True)):
@@ -264,7 +263,7 @@ class Tuner:
 
     def _keep(self, graph: Graph, choices: dict[str, list[Call] | None]) -> int:
         """Every kernel gets a verdict, which replaces any earlier one. Returns how many have steps of their own."""
-        machine = target_key(self.settings.target), self.settings.threads
+        machine = self.settings.target.key, self.settings.threads
         keys = dict.fromkeys(map(kernel_key, {instance.kernel: None for instance in graph.instances}))
         asked = dict.fromkeys(question.key for question in self.default_graph.questions)
         answered = [key for key in asked if self.has_decided or key in self.earlier.decisions]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from einfuse._target.units import (
     AMX_BF16,
@@ -28,6 +29,8 @@ TILE_REQUEST = 158, 0x1023, 18  # Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATU
 @dataclass(frozen=True)
 class Target:
     """One kind of core. Rates are per cycle, and are rough: they only rank schedules."""
+
+    is_device: ClassVar[bool] = False  # whether kernels run outside this process, in memory of their own
 
     triple: str
     cpu: str  # LLVM's name for the instruction set
@@ -63,8 +66,17 @@ class Target:
         return replace(self, features=tuple(x for x in self.features if x not in spare), units=tuple(used))
 
     @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    @property
     def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
+        return self.architecture == "x86_64"
+
+    @property
+    def key(self) -> str:
+        """Names it in tuning records."""
+        return f"{self.architecture}/{self.cpu}/{self.tune}"
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import ClassVar
 
 from einfuse._target.cpu import KIB, Target
 from einfuse._target.units import MMA_BF16, MMA_F16, Unit
@@ -18,6 +19,9 @@ class Dialect(enum.StrEnum):
 @dataclass(frozen=True)
 class Gpu:
     """`name` is a CUDA architecture, or the name of an OpenCL device. The limits are those of one block."""
+
+    is_device: ClassVar[bool] = True
+    features: ClassVar[tuple[str, ...]] = ()
 
     dialect: Dialect
     name: str
@@ -36,6 +40,15 @@ class Gpu:
 
     def using(self, names: Collection[str]) -> "Gpu":
         return self
+
+    @property
+    def architecture(self) -> str:
+        return self.dialect
+
+    @property
+    def key(self) -> str:
+        """Names it in tuning records."""
+        return f"{self.dialect}/{self.name}"
 
     @property
     def has_shuffles(self) -> bool:

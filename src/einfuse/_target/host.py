@@ -12,7 +12,7 @@ from einfuse._base.cgroups import cpu_quota
 from einfuse._base.errors import UnsupportedError
 from einfuse._target import cpu
 from einfuse._target.cpu import Target
-from einfuse._target.gpu import AnyTarget, Gpu
+from einfuse._target.gpu import AnyTarget
 from einfuse._target.systems import HOST, host_system
 
 _LEAST_GAIN = 1 / 3  # that slower cores must add to the speed of the faster ones, since every barrier may wait for one
@@ -36,6 +36,11 @@ def host_target() -> Target:
     return replace(family, tune=core, l1_bytes=l1, l2_bytes=l2)
 
 
+def processor_for(target: AnyTarget) -> Target:
+    """The one that runs a module's driver: its target, or this host if that is a device."""
+    return target if isinstance(target, Target) else host_target()
+
+
 @functools.cache
 def _features() -> frozenset[str]:
     """With the architecture among them."""
@@ -48,10 +53,8 @@ def _features() -> frozenset[str]:
 
 def lacking(target: AnyTarget) -> list[str]:
     """What this processor would need in order to run code built for `target`."""
-    if isinstance(target, Gpu):
-        return ["a GPU"]
-    if (architecture := target.triple.partition("-")[0]) not in _features():
-        return [architecture]
+    if target.architecture not in _features():
+        return [target.architecture]
     missing = [feature for feature in target.features if feature not in _features()]
     return missing or ["permission to use AMX"] * ("amx-tile" in target.features and not _may_use_tiles())
 

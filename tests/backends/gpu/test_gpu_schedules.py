@@ -98,7 +98,7 @@ def test_sketches_and_their_mutants_are_right(name):
     shapes, rng, seen = {key: feed.shape for key, feed in feeds.items()}, random.Random(0), set()
 
     def mutant(kernel):
-        rules = GpuRules(Task(kernel, cuda(90), 1))
+        rules = GpuRules(Task(kernel, cuda(90), 1), cuda(90))
         candidate = rules.space.candidate(rules.mutate(rules.space.candidate(rules.draw(rng)), rng))
         seen.add(candidate.steps)
         return candidate.steps

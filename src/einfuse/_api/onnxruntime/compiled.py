@@ -66,7 +66,7 @@ class Compiled:
 
     def _refuses(self, shapes: _Shapes) -> bool:
         """Whether the general module cannot take these shapes. Some of its guards are stricter than the model."""
-        executable = self.general and self.general._executable
+        executable = self.general._executable if self.general else None
         if executable is None or self._is_saved or len(self._tensors) < len(self._model.inputs):
             return False
         try:

@@ -6,7 +6,7 @@ from einfuse._backends.gpu.emit import nvrtc
 from einfuse._backends.gpu.emit.source import emit
 from einfuse._backends.gpu.schedule.choose import gpu_schedules
 from einfuse._backends.interface import Backend, Variant
-from einfuse._base.errors import InputError
+from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._loops.ir import Checked, Function, Space
 from einfuse._lower.gpu.nest import lower_for_gpu
 from einfuse._lower.launches import Launch
@@ -16,14 +16,17 @@ from einfuse._schedule.gpu.placement import place
 from einfuse._schedule.gpu.tensor_cores import half_factors
 from einfuse._schedule.nest import Block, Nest
 from einfuse._target.gpu import Gpu
+from einfuse._target.resolve import present_gpu
 from einfuse._target.units import Unit
 from einfuse._tensor.kernel import Kernel
 
 
 class _Gpu(Backend):
-    language, shortest_run, uses_winograd, reads_halves, works_in_place = "C", 8, False, True, False
-    slides_vectors = False
+    language = "C"
+    shortest_run = 8
     keys_a_block = 64
+    uses_winograd = slides_vectors = works_in_place = grows_state = False
+    reads_halves = True
 
     def __init__(self, target: Gpu) -> None:
         self.target = target
@@ -40,6 +43,13 @@ class _Gpu(Backend):
     def unit_of(self, block: Block) -> Unit | None:
         dtypes = tuple(read.dtype for read in half_factors(block.stage))
         return next((unit for unit in self.target.units if block.tensorized and unit.operands == dtypes), None)
+
+    def mismatch(self, threads: int) -> str:
+        try:
+            found = present_gpu(self.target.dialect).name
+        except UnsupportedError as error:
+            return str(error)
+        return "" if found == self.target.name else f"its device is {found}, not {self.target.name}"
 
     def loops_text(self, nest: Nest, launch: Launch) -> str:
         return Nest(nest.params, launch.blocks).text(place(nest, nest.root_of(launch.blocks[0])).trips)

@@ -11,7 +11,6 @@ from einfuse._cli.page import arena, graph, roofline
 from einfuse._cli.page.markup import add
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, duration
-from einfuse._target.cpu import Target
 from einfuse._target.host import lacking
 
 _SECONDS = 0.5  # for the whole run, and again for the kernels
@@ -21,7 +20,7 @@ _COLUMNS = ("kernel", "operators", "time", "share", "FMA peak", "operations", "m
 
 def page_of(subject: Subject) -> str:
     report, target = subject.report() | explain.describe(subject, None, None), subject.executable.plan.target
-    if isinstance(target, Target) and not lacking(target):
+    if not lacking(target):
         timed = profile.measure(subject, _SECONDS)
         kernels = [kernel | times for kernel, times in zip(report["kernels"], timed["kernels"], strict=True)]
         report |= bench.measure(subject, _SECONDS) | timed | {"kernels": kernels}

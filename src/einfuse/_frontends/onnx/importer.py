@@ -47,7 +47,9 @@ def load(
     source: Path | onnx.ModelProto,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Array] | None = None,
+    *,
     widens_halves: bool = True,
+    grows_state: bool = True,
     fed: Sequence[str] = (),
     takes_hints: bool = True,
     batch: int | None = None,
@@ -55,7 +57,8 @@ def load(
     """The model as a program. `shapes` pins the extents of inputs; those in `values` are taken as constants.
 
     So are those that have initializers, unless `shapes` or `fed` names them.
-    With `widens_halves`, float16 values stay in float32 between operators. `names.py` says what hints are.
+    With `widens_halves`, float16 values stay in float32 between operators. With `grows_state`, a cache is extended
+    in a form that can grow in place. `names.py` says what hints are.
     `batch` pins the first extent of every input that has several and leaves it open.
     """
     model, path = (source, None) if isinstance(source, onnx.ModelProto) else (read_model(source), source)
@@ -68,14 +71,17 @@ def load(
     shapes = {ports.get(name, name): shape for name, shape in (shapes or {}).items()}
     shapes |= {name: np.shape(array) for name, array in values.items()}
 
+    def importer(g: Builder) -> _Importer:
+        return _Importer(g, model, path, widens_halves, grows_state)
+
     def run(g: Builder, inputs: Sequence[Input]) -> Program:
-        return _program(_Importer(g, model, path, widens_halves), model, inputs, values)
+        return _program(importer(g), model, inputs, values)
 
     named = {dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim}
     try:
         inputs = declare_inputs(graph, shapes, fed, batch)
     except Error:
-        _entered(_Importer(Builder(), model, path, widens_halves), model)  # what is wrong with the nodes comes first
+        _entered(importer(Builder()), model)  # what is wrong with the nodes comes first
         raise
     return import_with_hints(run, inputs, named, takes_hints)
 
@@ -154,8 +160,11 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, g: Builder, model: onnx.ModelProto, path: Path | None, widens_halves: bool) -> None:
+    def __init__(
+        self, g: Builder, model: onnx.ModelProto, path: Path | None, widens_halves: bool, grows_state: bool
+    ) -> None:
         self.g, self._forks = g, 0
+        self._grows_state = grows_state
         self._halves = Halves(self.g, {info.name for info in model.graph.output}) if widens_halves else None
         self._values, self._path = Values(self.g), path
         self._ml_opset = next((entry.version for entry in model.opset_import if entry.domain == ML), 1)
@@ -315,7 +324,7 @@ class _Importer:
             self._values,
             self._path,
             run_graph,
-            self._halves is not None,
+            self._grows_state,
         )
         if operator not in CONVERTERS:
             body = definition(signature, proto, inputs, attributes)

@@ -110,7 +110,7 @@ class Node:
     values: Values
     model_path: Path | None
     run_graph: Callable[[str, Sequence[Tensor]], list[Tensor]]  # the results of the subgraph in an attribute
-    is_for_cpu: bool = True  # where the host reads a size from data at no cost
+    grows_state: bool = True  # whether the back end can, which makes it worth reading a size from data
 
     @property
     def version(self) -> int:

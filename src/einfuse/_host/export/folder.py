@@ -14,10 +14,11 @@ from einfuse._base.files import replacing
 from einfuse._expr.index import Var
 from einfuse._expr.memo import compiling
 from einfuse._host.export import c_text
-from einfuse._host.export.objects import cpu_of, object_file
+from einfuse._host.export.objects import object_file
 from einfuse._host.export.systems import system_named
 from einfuse._host.fleet import merit
 from einfuse._host.ir import HostProgram
+from einfuse._target.host import processor_for
 from einfuse._target.systems import HOST
 
 
@@ -40,21 +41,21 @@ def file_names(name: str, system: str = HOST) -> list[str]:
 def export(
     folder: Path,
     name: str,
-    programs: HostProgram | Sequence[HostProgram],
+    programs: Sequence[HostProgram],
     weights: Array,
     usual: Mapping[Var, int],
     system: str = HOST,
 ) -> Exported:
     check_name(name)
-    programs = sorted([programs] if isinstance(programs, HostProgram) else programs, key=lambda x: merit(x.target))[
-        ::-1
-    ]
-    if len({cpu_of(program).is_x86 for program in programs}) > 1:
+    if any(program.target.is_device for program in programs):
+        raise UnsupportedError("only a model compiled for a CPU can be exported")
+    programs = sorted(programs, key=lambda program: merit(program.target))[::-1]
+    if len({program.target.architecture for program in programs}) > 1:
         raise InputError("a C library is for one architecture; export the targets of each by themselves")
     host = system_named(system)
     with compiling():
         code = object_file(name, programs, host, weights)
-    (*names, library), linkers = file_names(name, system), host.linkers(cpu_of(programs[0]))
+    (*names, library), linkers = file_names(name, system), host.linkers(processor_for(programs[0].target))
     header, example = c_text.header(name, programs[0], usual).encode(), c_text.example(name).encode()
     contents: dict[str, bytes | memoryview] = dict(zip(names, [code, header, weights.data, example], strict=True))
     linker = next((command for command in linkers if shutil.which(command[0])), None)

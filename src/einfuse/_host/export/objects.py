@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import UnsupportedError
 from einfuse._base.machine_code import joined, object_code, with_attributes
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import LARGEST_SIZE, product
@@ -20,7 +19,7 @@ from einfuse._runtime.native import library, sessions
 from einfuse._runtime.native.compiler import symbol_of
 from einfuse._runtime.native.language import Symbol
 from einfuse._runtime.native.records import Status
-from einfuse._target.cpu import Target
+from einfuse._target.host import processor_for
 
 MESSAGES = {
     Status.OK: "no error",
@@ -58,7 +57,7 @@ def port_axes(program: HostProgram) -> int:
 
 def object_file(name: str, programs: Sequence[HostProgram], system: System, weights: Array) -> bytes:
     """`programs` are for processors of one architecture, the best first."""
-    program, triple = programs[0], system.triple_for(cpu_of(programs[0]))
+    program, triple = programs[0], system.triple_for(processor_for(programs[0].target))
     unit, limits = library.unit_for(triple, system.name), _limits(program)
     guards = dict.fromkeys([*limits, *(guard for each in programs for guard in each.all_guards)])
     statuses, kernels = dict(zip(guards, itertools.count(Status.BAD_SIZES + 1), strict=False)), dict[str, str]()
@@ -67,7 +66,7 @@ def object_file(name: str, programs: Sequence[HostProgram], system: System, weig
         lower(part, unit, prefix, statuses)
         for code in part.codes:
             kernels[code.symbol] = with_attributes(
-                zlib.decompress(code.source).decode(), f'"target-cpu"="{cpu_of(part).cpu}"'
+                zlib.decompress(code.source).decode(), f'"target-cpu"="{processor_for(part.target).cpu}"'
             )
         return Symbol(prefix + MODEL)
 
@@ -103,14 +102,8 @@ def object_file(name: str, programs: Sequence[HostProgram], system: System, weig
     return object_code(source, triple, library.baseline(triple))
 
 
-def cpu_of(program: HostProgram) -> Target:
-    if not isinstance(program.target, Target):
-        raise UnsupportedError("only a model compiled for a CPU can be exported")
-    return program.target
-
-
 def _variant(program: HostProgram, lowered: Callable[[HostProgram, str], Symbol], prefix: str) -> sessions.Variant:
-    needs, unpacking = requirements(cpu_of(program)), program.unpacking or Unpacking(0, ())
+    needs, unpacking = requirements(processor_for(program.target)), program.unpacking or Unpacking(0, ())
     return sessions.Variant(
         model=lowered(program, prefix),
         requirement_count=len(needs),

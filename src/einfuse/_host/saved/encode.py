@@ -10,7 +10,7 @@ from einfuse._host.ir import Body, Check, Draw, DropAxes, HostProgram, If, Launc
 from einfuse._host.lower import driver_stamp, with_driver
 from einfuse._runtime.driver import runtime_code, runtime_key
 from einfuse._runtime.plan import Call, Code, Plan, Port
-from einfuse._target.cpu import Target
+from einfuse._target.host import processor_for
 
 Json = dict[str, Any]
 OPERATIONS: dict[type[Binary], str] = {FloorDiv: "div", Mod: "mod", Min: "min", Max: "max"}
@@ -27,8 +27,9 @@ def encode(programs: Sequence[HostProgram]) -> tuple[Json, bytes]:
 
 
 def _variant(program: HostProgram, code: bytearray) -> Json:
-    if not isinstance(target := program.target, Target):
+    if program.target.is_device:
         raise UnsupportedError("only a module for a CPU can be saved")
+    target = processor_for(program.target)
     encoder, driver = _Encoder(code), program.driver or with_driver(program).driver
     host = {"main": encoder.body(program.main), "state": program.state, "overridable": program.overridable}
     variant: Json = {

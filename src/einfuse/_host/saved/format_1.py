@@ -7,8 +7,7 @@ from einfuse._base.machine_code import object_code
 from einfuse._host.ir import HostProgram
 from einfuse._host.saved.encode import Json
 from einfuse._runtime.plan import Code
-from einfuse._target.cpu import Target
-from einfuse._target.host import lacking
+from einfuse._target.host import lacking, processor_for
 from einfuse._target.systems import HOST
 
 
@@ -29,7 +28,7 @@ def upgraded(description: Json) -> Json:
 
 def portable(program: HostProgram) -> HostProgram:
     """Its objects were for Linux alone, so another system compiles their sources again."""
-    if HOST == "linux" or lacking(target := program.target) or not isinstance(target, Target):
+    if HOST == "linux" or lacking(target := processor_for(program.target)):
         return program
 
     def again(code: Code) -> Code:

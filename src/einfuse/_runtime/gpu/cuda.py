@@ -68,8 +68,8 @@ class CudaPlan(DevicePlan):
 
     _arena: Owned
 
-    def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
-        super().__init__(plan, weights, sized)
+    def __init__(self, gpu: Gpu, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
+        super().__init__(gpu, plan, weights, sized)
         self._arena_bytes = 0
         self._graphs: dict[Sizes, _Graph] = {}
         self._running: deque[tuple[Owned, object]] = deque()  # the end of each run, and what must live until then
@@ -83,8 +83,7 @@ class CudaPlan(DevicePlan):
     @functools.cached_property
     def _program(self) -> tuple[list[Any], Owned, list[Owned]]:
         """The kernels, the weights on the device, and the modules that hold the kernels."""
-        target, device = self.plan.target, present()
-        assert isinstance(target, Gpu)
+        target, device = self.gpu, present()
         if target.name[:-1] != device.name[:-1] or target.name > device.name:
             raise UnsupportedError(f"this module was compiled for {target.name}, and the GPU is an {device.name}")
         modules = [Owned(call("cuModuleLoadData", code.binary), "cuModuleUnload") for code in self.plan.codes]

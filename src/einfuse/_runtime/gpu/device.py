@@ -14,6 +14,7 @@ from einfuse._base.errors import InputError
 from einfuse._base.limits import ALIGNMENT
 from einfuse._runtime.plan import Plan, Timings, bad_index
 from einfuse._runtime.sizing import Sized
+from einfuse._target.gpu import Gpu
 
 Sizes = tuple[int, ...]
 
@@ -55,8 +56,8 @@ class ArenaLayout:
 class DevicePlan(abc.ABC):
     """`sized` evaluates the plan for values of its sizes. Runs take turns, since they share one arena."""
 
-    def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
-        self.plan, self.weights, self._sized = plan, weights, sized
+    def __init__(self, gpu: Gpu, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
+        self.gpu, self.plan, self.weights, self._sized = gpu, plan, weights, sized
         self._lock = threading.Lock()
         self._checks = any(code.device and code.device.checks for code in plan.codes)
 

@@ -14,6 +14,7 @@ from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._runtime.gpu.device import MOST_REMEMBERED_SHAPES, ArenaLayout, DevicePlan, Sizes
 from einfuse._runtime.plan import Plan, Timings
 from einfuse._runtime.sizing import Sized
+from einfuse._target.gpu import Gpu
 from einfuse._target.opencl import device, library
 
 
@@ -49,8 +50,8 @@ def _bytes_of(array: Array) -> Array:
 
 
 class OpenClPlan(DevicePlan):
-    def __init__(self, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
-        super().__init__(plan, weights, sized)
+    def __init__(self, gpu: Gpu, plan: Plan, weights: Array, sized: Callable[[Sizes], Sized]) -> None:
+        super().__init__(gpu, plan, weights, sized)
         self._arena: Any = None
         self._layouts: dict[Sizes, tuple[ArenaLayout, Any, list[int]]] = {}
 

@@ -130,7 +130,7 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
         return g.resolve([g.memo[key]])[0]
 
     def start(entry: Index, count: Index = queries) -> Expr:
-        return index_value(earliest(count)) if node.is_for_cpu and batch is ONE else given_start(entry, count)
+        return index_value(earliest(count)) if node.grows_state and batch is ONE else given_start(entry, count)
 
     def position(entry: Index, token: Index) -> Expr:
         if positions is None:
@@ -160,7 +160,7 @@ def _group_query(g: Builder, node: Node) -> Sequence[Tensor]:
             added = new[i[0], i[1], build.lookup(token, fresh), i[3]]
             later = build.when(apply("lt", token, index_value(fresh)), added, zero)
             value = build.when(apply("lt", token, 0), old, later)
-            if past is None or not node.is_for_cpu:
+            if past is None or not node.grows_state:
                 return value
             return build.when(build.less(i[2], minimum(earliest(fresh), length)), past[i], value)
 
