@@ -57,6 +57,15 @@ def test_other_families_and_types(model, tolerance, tmp_path):
     check_steps(model.write(tmp_path / "m.gguf"), model.logits(TEXT[:40]), [38, 39, 40], tolerance)
 
 
+def test_a_quantised_model_has_a_half_precision_cache_and_can_be_saved(tmp_path):
+    model = TinyModel(kinds=("Q8_0",))
+    decoder_module(model.write(tmp_path / "m.gguf"), 2).save(tmp_path / "m.efm")
+    steps, wanted = Steps(einfuse.load(tmp_path / "m.efm")), model.logits(TEXT[:601])
+    for part, row in ((TEXT[:600], wanted[599]), (TEXT[600:601], wanted[600])):
+        np.testing.assert_allclose(steps.advance(part), row, 0, 0.05 * wanted.std())
+    assert {cache.dtype.name for cache in steps._cache.values()} == {"float16"}
+
+
 def test_greedy_text_comes_piece_by_piece(llama):
     generation, tokenizer = einfuse.generate(llama, "Is the café open?", 24), vocabulary_of(llama).tokenizer
     assert tokenizer.decode(generation.prompt_tokens, False) == "<s>user: Is the café open?</s><s>assistant:"

@@ -10,10 +10,10 @@ from einfuse._base.dtypes import Array
 from einfuse._base.limits import ALIGNMENT
 from einfuse._expr.index import Axis, as_index
 from einfuse._expr.mapper import Mapper
-from einfuse._runtime.memory import allocate
+from einfuse._runtime.memory import allocate, unload
 from einfuse._target.host import usable_cores
 from einfuse._tensor.interpreter import evaluate
-from einfuse._tensor.ir import Constant, Stage, Tensor
+from einfuse._tensor.ir import Constant, Deferred, Stage, Tensor
 from einfuse._tensor.patterns import tested_axes
 from einfuse._tensor.provenance import Recipe, note_block
 
@@ -52,7 +52,13 @@ class Weights:
 
 
 def _fill(packed: Array, tensor: Constant | Stage, operands: Mapping[Tensor, Constant]) -> None:
-    packed[...] = evaluate(tensor, {param: constant.array.reshape(-1) for param, constant in operands.items()}, {})
+    if isinstance(tensor, Deferred):
+        tensor.fill(packed)
+        return
+    arrays = {param: constant.array.reshape(-1) for param, constant in operands.items()}
+    packed[...] = value = evaluate(tensor, arrays, {})
+    for array in (value, *arrays.values()):
+        unload(array)
 
 
 def _parts(tensor: Constant | Stage) -> Iterator[tuple[tuple[slice | EllipsisType, ...], Constant | Stage]]:

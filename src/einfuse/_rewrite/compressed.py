@@ -9,8 +9,8 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Read, Source, postorder, reads_in
 from einfuse._rewrite.affine import inlined, is_fixed
 from einfuse._rewrite.rewriter import Form, Rewriter, as_written
-from einfuse._tensor.contraction import contraction_of
-from einfuse._tensor.ir import Program, Stage, tensor_of
+from einfuse._tensor.contraction import contraction_of, unwidened
+from einfuse._tensor.ir import Program, Scatter, Stage, tensor_of
 from einfuse._tensor.patterns import axes_in, has_conditions, instructions
 
 _FEWEST_WEIGHTS = 1 << 12  # fewer stay in cache even when wide
@@ -26,10 +26,18 @@ def keep_weights_narrow(program: Program) -> Program:
         return as_written(stage.with_body(body))
 
     has_narrow = any(x.constant and x.dtype.bytes < 4 and x.size.hi >= _FEWEST_WEIGHTS // 4 for x in program.tensors)
+    has_narrow |= any(isinstance(x, Scatter) and x.dtype.is_half for x in program.tensors)
     return Rewriter(program).run(rule) if has_narrow else program
 
 
 def _opened(operand: Expr, stage: Stage) -> Expr:
+    value = operand
+    while isinstance(narrow := unwidened(value), Read) and isinstance(source := narrow.source, Stage):
+        if source.reducer or not isinstance(unwidened(source.body), Read):
+            break
+        value = build.cast(inlined(narrow), operand.dtype)
+    if is_widened_cache(value):
+        return value
     if not isinstance(operand, Read) or not is_fixed(weights := tensor_of(operand)):
         return operand
 
@@ -40,6 +48,17 @@ def _opened(operand: Expr, stage: Stage) -> Expr:
 
     value = expanded(weights, operand.indices)
     return value if is_compressed(value, stage) else operand
+
+
+def is_widened_cache(operand: Expr) -> bool:
+    """Whether it reads half-precision state that grows in place, all of which would be widened at every call."""
+    narrow = unwidened(operand)
+    return (
+        narrow.dtype.is_half
+        and narrow is not operand
+        and isinstance(narrow, Read)
+        and isinstance(narrow.source, Scatter)
+    )
 
 
 def is_compressed(operand: Expr, stage: Stage) -> bool:

@@ -11,7 +11,7 @@ from einfuse._expr.index import ONE, ZERO, Axis, Index, Var, product
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, postorder, reads_in
 from einfuse._rewrite.affine import affine_of
-from einfuse._rewrite.compressed import is_compressed
+from einfuse._rewrite.compressed import is_compressed, is_widened_cache
 from einfuse._rewrite.rewriter import Form, Rewriter, as_written
 from einfuse._tensor.contraction import columns_of, contraction_of, unwidened
 from einfuse._tensor.ir import Program, Reducer, Stage, Tensor
@@ -38,7 +38,11 @@ def separate_operands(program: Program, stays_narrow: Callable[[DType], bool]) -
         return build.cast(Form(tuple(position), read).at(list(position.values())), operand.dtype)
 
     def stays(factor: Expr, stage: Stage) -> bool:
-        return is_compressed(factor, stage) or (stays_narrow(DType.INT8) and _is_centered(factor))
+        return (
+            is_compressed(factor, stage)
+            or is_widened_cache(factor)
+            or (stays_narrow(DType.INT8) and _is_centered(factor))
+        )
 
     def rule(_: Stage, given: Stage) -> Form | None:
         if given.reducer in (None, Reducer.SCALED_SUM) or any(axis.extent.lo == 0 for axis in given.reduce_axes):

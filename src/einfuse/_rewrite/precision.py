@@ -60,7 +60,7 @@ def use_bfloat16(program: Program, target: AnyTarget, permitted: Precision, deci
 
 def _fingerprint(program: Program) -> str:
     """An error budget holds for one model, so its decisions must not serve another with a product of the same shape."""
-    constants = (x.array.flat[:8].tobytes() for x in program.tensors if isinstance(x, Constant))
+    constants = (x.array.flat[:8].tobytes() for x in program.tensors if type(x) is Constant)
     kinds = [(type(x).__name__, [extent.value for extent in x.shape]) for x in program.tensors]
     return xxhash.xxh3_64_hexdigest(b"".join([repr(kinds).encode(), *constants]))
 

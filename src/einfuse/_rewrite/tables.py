@@ -15,9 +15,9 @@ SHORTEST_BAND = 192  # in shorter rows, leaving out what a mask hides costs more
 
 def progression(constant: Constant, axes: Sequence[Axis]) -> Expr | None:
     """`[3, 5, 7, 9]` -> `3 + 2 * i`, so that gathering by such a table is a plain strided read. Bytes stay weights."""
-    array = constant.array
-    if not (constant.dtype.is_signed and constant.dtype.bits > 8 and 1 < array.size <= _LONGEST_PROGRESSION):
+    if not (constant.dtype.is_signed and constant.dtype.bits > 8 and 1 < constant.size.hi <= _LONGEST_PROGRESSION):
         return None
+    array = constant.array
     first = int(array.flat[0])
     steps = [int(array.take(min(1, n - 1), axis).flat[0]) - first for axis, n in enumerate(array.shape)]
     if max(map(abs, [first, *steps])) > 1 << 31:
@@ -30,9 +30,10 @@ def progression(constant: Constant, axes: Sequence[Axis]) -> Expr | None:
 
 def band(constant: Constant, axes: Sequence[Axis]) -> Expr | None:
     """A causal or sliding mask -> a test of `column - row`. It has one value on some diagonals, and one off them."""
-    matrix = constant.array.squeeze()
-    if matrix.ndim != 2 or min(matrix.shape) < SHORTEST_BAND:
+    sides = [extent.hi for extent in constant.shape if extent.hi != 1]
+    if len(sides) != 2 or min(sides) < SHORTEST_BAND:
         return None
+    matrix = constant.array.squeeze()
     bits = matrix.view(f"u{matrix.itemsize}")
     diagonals = np.concatenate([bits[:0:-1, 0], bits[0]])
     changes = np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1

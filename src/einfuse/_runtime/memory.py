@@ -25,3 +25,16 @@ def allocate(size: int) -> Array:
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + size]
+
+
+def unload(array: Array) -> None:
+    """If it views a file that is mapped read-only, give back that file's pages. They return when they are next read."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if (
+        isinstance(array, np.memmap)
+        and array.mode == "r"
+        and isinstance(array.base, mmap.mmap)
+        and sys.platform != "win32"
+    ):
+        array.base.madvise(mmap.MADV_DONTNEED)

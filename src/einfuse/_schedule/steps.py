@@ -286,6 +286,7 @@ class Pack:
     `order` lists axes of the stage, among them all that the read uses. With a `panel`, the last of them is cut into
     panels of that width: `b[k, n]` with order `(k, n)` becomes `name[n // panel, k, n % panel]`, padded with zeros.
     `order[:batch]` stay outside the panels. A pack of constants that is left at the root is done at compile time.
+    If it `widens`, a half-precision read is copied as float32.
     """
 
     stage: str
@@ -294,6 +295,7 @@ class Pack:
     order: tuple[int, ...]
     panel: int | None = None
     batch: int = 0
+    widens: bool = False
 
     def apply(self, nest: Nest) -> Nest:
         block = nest[self.stage]
@@ -323,9 +325,12 @@ class Pack:
             first = position.pop(self.batch) * self.panel
             position[-1] += first
         inside = build.all_of(build.less(index, axis.extent) for index, axis in zip(position, axes, strict=True))
-        body = Mapper(dict(zip(axes, position, strict=True))).expr(read)
+        copied = build.cast(read, read.dtype.accumulator) if self.widens else read
+        body = Mapper(dict(zip(axes, position, strict=True))).expr(copied)
         packed = Stage(self.name, own, build.when(inside, body, 0), origins=stage.origins)
-        reading = Mapper({}, known={read: handle(packed)[subscripts]}).expr(stage.body)
+        reading = Mapper(
+            {}, known={read: build.cast(element := handle(packed)[subscripts], read.dtype), copied: element}
+        ).expr(stage.body)
         return nest.replacing(self.stage, Block.of(packed), replace(block, stage=stage.with_body(reading)))
 
 

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from einfuse._base.dtypes import Array, DType
 from einfuse._base.errors import CompilerError
 from einfuse._expr import build, pairs
@@ -105,12 +107,25 @@ class Constant(Tensor):
 
     def __getitem__(self, indices: IndexLike | Sequence[IndexLike]) -> Expr:
         read = super().__getitem__(indices)
-        if self.array.size == 1:
+        if self.size is ONE:
             return build.const(self.array.item(), self.dtype)
         known = [
-            i.lo for i, n in zip(read.indices, self.array.shape, strict=True) if i.value is not None and 0 <= i.lo < n
+            i.lo for i, n in zip(read.indices, self.shape, strict=True) if i.value is not None and 0 <= i.lo < n.hi
         ]
         return build.const(self.array[tuple(known)].item(), self.dtype) if len(known) == self.rank else read
+
+
+class Deferred(Constant):
+    """A constant that `fill` writes into zeros, so that weights can be made straight in a module's block."""
+
+    def __init__(self, name: str, shape: Sequence[int], dtype: DType, fill: Callable[[Array], None]) -> None:
+        Tensor.__init__(self, name, shape, dtype)
+        self.fill = fill
+
+    @cached_property
+    def array(self) -> Array:  # type: ignore[override]
+        self.fill(array := np.zeros([extent.hi for extent in self.shape], self.dtype.numpy))
+        return array
 
 
 class Stage(Tensor):

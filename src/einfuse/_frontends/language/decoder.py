@@ -53,6 +53,7 @@ class Decoder:
     epsilon: float
     frequencies: Array
     weights: Callable[[str], Stored | None]
+    cache_type: DType = DType.FLOAT32
 
 
 def frequencies_of(base: float, features: int) -> Array:
@@ -140,8 +141,10 @@ class _Layers:
 
         def cached(name: str, new: Tensor) -> Tensor:
             shape: list[Index | int] = [1, decoder.key_heads, self.past, decoder.head_size]
-            self.inputs.append(Input(f"past_key_values.{layer}.{name}", shape, DType.FLOAT32))
-            self.caches[f"present.{layer}.{name}"] = present = concat(g, [self.inputs[-1], new], 2)
+            self.inputs.append(Input(f"past_key_values.{layer}.{name}", shape, decoder.cache_type))
+            self.caches[f"present.{layer}.{name}"] = present = concat(
+                g, [self.inputs[-1], cast(g, new, decoder.cache_type)], 2
+            )
             return present
 
         def causal(score: Expr, i: Shape) -> Expr:

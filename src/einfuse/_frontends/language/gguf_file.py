@@ -87,7 +87,9 @@ class GgufFile:
 
         layers, key_heads = self.setting("block_count"), self.setting("attention.head_count_kv", heads)
         epsilon = self.setting("attention.layer_norm_rms_epsilon")
-        return Decoder(layers, heads, key_heads, size, epsilon, frequencies, weights)
+        is_quantized = any(x.tensor_type.name.lower() in FORMATS for x in self._tensors.values())
+        cache_type = DType.FLOAT16 if is_quantized else DType.FLOAT32  # it then rounds less than the activations do
+        return Decoder(layers, heads, key_heads, size, epsilon, frequencies, weights, cache_type)
 
     def _stored(self, name: str) -> Stored | None:
         if (tensor := self._tensors.get(name)) is None:

@@ -6,7 +6,8 @@ neighbouring steps as bytes, and shifting it first gives the next group.
 
 import functools
 import itertools
-from collections.abc import Iterator
+import typing
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +20,13 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op
 from einfuse._rewrite.blocks.pattern import Quantized, period_of, range_of
 from einfuse._rewrite.rewriter import divided_axis
+from einfuse._runtime.memory import unload
 from einfuse._tensor.interpreter import evaluate_part
-from einfuse._tensor.ir import Constant
+from einfuse._tensor.ir import Constant, Deferred
 
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
 _ELEMENTS_AT_ONCE = 1 << 19  # whose intermediate values stay in cache
+_RUNS_MAPPED = 32  # after which the pages of a mapped file are given back
 _SHORT_AXIS = 8  # NumPy is slow along one, so it is walked in Python
 
 
@@ -47,7 +50,7 @@ class Packed:
         lows = itertools.accumulate(sizes, initial=0)
         self._planes = [_Plane(at, size, at * length // 32) for at, size in zip(lows, sizes, strict=False)]
         self._is_signed = bits == 8 and dot == "dot_int8"
-        self._words = Constant(f"{name}_words", self._packed_steps(low + 128 * self._is_signed, bits * length // 32))
+        self._words = self._packed_steps(low + 128 * self._is_signed, bits * length // 32)
         self.shift = matrix.shift + low + 128 * self._is_signed
         self._stored = functools.cache(self._store)
         self.scale, self.offset = self._stored(matrix.scale), matrix.offset and self._stored(matrix.offset)
@@ -85,22 +88,27 @@ class Packed:
     def _word(self, column: Index, block: Index, number: IndexLike) -> Expr:
         return self._words[column // self.panel, block, number, column % self.panel]
 
-    def _packed_steps(self, zero: int, words: int) -> Array:
-        matrix, panel = self.matrix, self.panel
-        blocks = matrix.depth.extent.hi // self.length
-        packed = np.zeros((-(-matrix.column.extent.hi // panel), blocks, words, panel), np.uint32)
-        for start, steps in self._panels(apply("sub", _lowest_byte(matrix.steps), zero % 256)):
-            if self.dot == "dot_int16":  # so that every other byte is a pair of neighbours
-                steps = np.stack([steps[..., place::4] for place in (0, 2, 1, 3)], axis=-1)
-            groups = steps.reshape(-1, panel, blocks, self.length).view(np.uint32).transpose(0, 2, 3, 1).copy()
-            part = packed[start : start + len(groups)]
-            for low, bits, first in self._planes:
-                fields = groups >> low & ((1 << bits) - 1) * _EACH_BYTE if len(self._planes) > 1 else groups
-                for slot in range(8 // bits):
-                    part[:, :, first : first + self.length * bits // 32] |= (
-                        fields[:, :, slot :: 8 // bits] << slot * bits
-                    )
-        return packed.view(np.int32)
+    def _packed_steps(self, zero: int, words: int) -> Constant:
+        matrix, panel, length = self.matrix, self.panel, self.length
+        blocks, runs = (
+            matrix.depth.extent.hi // length,
+            self._runs(apply("sub", _lowest_byte(matrix.steps), zero % 256)),
+        )
+
+        def fill(packed: Array) -> None:
+            for start, steps in runs():
+                if self.dot == "dot_int16":  # so that every other byte is a pair of neighbours
+                    steps = np.stack([steps[..., place::4] for place in (0, 2, 1, 3)], axis=-1)
+                groups = steps.reshape(-1, panel, blocks, length).view(np.uint32).transpose(0, 2, 3, 1).copy()
+                for low, bits, first in self._planes:
+                    plane = packed.view(np.uint32)[start : start + len(groups), :, first : first + length * bits // 32]
+                    fields = groups >> low & ((1 << bits) - 1) * _EACH_BYTE if len(self._planes) > 1 else groups
+                    for slot in range(8 // bits):
+                        plane |= fields[:, :, slot :: 8 // bits] << slot * bits
+
+        return Deferred(
+            f"{self.name}_words", (-(-matrix.column.extent.hi // panel), blocks, words, panel), DType.INT32, fill
+        )
 
     def _store(self, value: Expr) -> Expr:
         """A scale or an offset, computed from panels of the narrow numbers that it is made of."""
@@ -114,15 +122,15 @@ class Packed:
             return build.rebuild(value, list(map(self._stored, value.args)))
         column, depth = self.matrix.column.index, self.matrix.depth
         period = period_of(value, depth)
-        panels = np.concatenate([part for _, part in self._panels(cast(value, dtype), period)]).transpose(0, 2, 1)
+        panels = np.concatenate([part for _, part in self._runs(cast(value, dtype), period)()]).transpose(0, 2, 1)
         with np.errstate(over="ignore"):
             if dtype is DType.FLOAT32 and np.array_equal(halves := panels.astype(np.float16), panels):
                 panels = halves
         stored = Constant(f"{self.name}_scales", np.ascontiguousarray(panels))
         return cast(stored[column // self.panel, depth.index // period, column % self.panel], value.dtype)
 
-    def _panels(self, value: Expr, period: int = 1) -> Iterator[tuple[int, Array]]:
-        """Runs of panels, each as its first and its values by panel, column and block. The last is filled with 0."""
+    def _runs(self, value: Expr, period: int = 1) -> Callable[[], Iterator[tuple[int, Array]]]:
+        """Gives runs of panels, each as its first and its values by panel, column and block. The last is padded."""
         column, depth = self.matrix.column, self.matrix.depth
         axes = [Axis("part", depth.extent // period)]
         count, value = axes[0].extent.hi, Mapper({depth: axes[0].index * period}).expr(value)
@@ -134,13 +142,20 @@ class Packed:
         lengths = [axis.extent.hi for axis in axes]
         pieces = [[slice(n, n + 1) for n in range(x)] if x <= _SHORT_AXIS else [slice(x)] for x in lengths[1:]]
         rows = max(_ELEMENTS_AT_ONCE // count // self.panel, 1) * self.panel
-        for start in range(0, column.extent.hi, rows):
-            columns = range(column.extent.hi)[start : start + rows]
-            values = np.zeros((-(-len(columns) // self.panel) * self.panel, *lengths), value.dtype.numpy)
-            for piece in itertools.product([slice(None)], *pieces):
-                ranges = {axis: range(axis.extent.hi)[part] for axis, part in zip(axes, piece, strict=True)}
-                values[: len(columns), *piece] = evaluate_part(value, {column: columns, **ranges})
-            yield start // self.panel, values.reshape(-1, self.panel, count)
+
+        def runs() -> Iterator[tuple[int, Array]]:
+            for start in range(0, column.extent.hi, rows):
+                columns = range(column.extent.hi)[start : start + rows]
+                values = np.zeros((-(-len(columns) // self.panel) * self.panel, *lengths), value.dtype.numpy)
+                for piece in itertools.product([slice(None)], *pieces):
+                    ranges = {axis: range(axis.extent.hi)[part] for axis, part in zip(axes, piece, strict=True)}
+                    values[: len(columns), *piece] = evaluate_part(value, {column: columns, **ranges})
+                yield start // self.panel, values.reshape(-1, self.panel, count)
+                if (start // rows + 1) * period % _RUNS_MAPPED < period or columns.stop == column.extent.hi:
+                    for source in value.sources:
+                        unload(typing.cast(Constant, source).array)
+
+        return runs
 
 
 def _lowest_byte(value: Expr) -> Expr:

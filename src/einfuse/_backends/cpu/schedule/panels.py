@@ -11,7 +11,7 @@ from einfuse._expr.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div,
 from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Kind, Site
 from einfuse._schedule.steps import Pack, Prefetch
-from einfuse._tensor.contraction import Roles
+from einfuse._tensor.contraction import Roles, dots_of
 from einfuse._tensor.ir import Stage, flatten, indices_of, row_major_strides
 from einfuse._tensor.kernel import Param
 from einfuse._tensor.patterns import has_conditions
@@ -36,7 +36,8 @@ def pack_panels(script: Script, name: str, roles: Roles, tile: Tile, rows: int) 
             outer = [axis for axis in roles.batch if stage.axes[axis] in read.vars]
             inner = [axis for axis in range(stage.rank, len(stage.all_axes)) if stage.all_axes[axis] in read.vars]
             packs.append(f"{name}_{number}")
-            script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), width, len(outer)))
+            widens = read.dtype.is_half and not roles.has_weights and not dots_of(stage)  # once, for all the rows
+            script.add(Pack(name, number, packs[-1], (*outer, *inner, stage.rank - 1), width, len(outer), widens))
     return packs
 
 
