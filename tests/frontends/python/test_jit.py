@@ -65,7 +65,7 @@ class Model:
     offset = 1.0
 
     def __init__(self):
-        self.layers = [Layer(np.ones((4, 2), np.float32))]
+        self.layers = [Layer(np.random.default_rng(0).integers(1, 2, (4, 2)).astype(np.float32))]
 
     @einfuse.jit
     def run(self, x):
@@ -101,6 +101,36 @@ def test_whatever_the_function_can_see_is_watched(monkeypatch, compiles):
         table += number
         assert_same(compiled(X), function(X))
     assert not compiles
+
+
+class Gain:
+    def __init__(self):
+        self.value = GAIN
+
+    @classmethod
+    def fresh(cls):
+        return cls()
+
+
+class Inherited(Gain):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: Gain(),
+        lambda _: Inherited(),
+        lambda old: old.fresh(),
+        lambda old: type(old)(),
+        lambda old: old.__class__(),
+    ],
+)
+def test_what_a_constructor_reads_is_watched(monkeypatch, make):
+    old = Inherited()
+    compiled = check(lambda x: x * make(old).value, (X,))
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert_same(compiled(X), X * 3)
 
 
 def test_an_unchanged_function_is_not_traced_again(monkeypatch):

@@ -24,7 +24,7 @@ _PURE_PACKAGES = {"numpy", "einfuse", "math", "cmath", "operator", "_operator", 
 _PURE_PACKAGES |= {"builtins", "typing", "ml_dtypes", "copy", "abc", "collections", "contextlib", "warnings"}
 # Of those packages, what reads the world, or reaches what no name in the code does.
 _IMPURE = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "open", "input", "eval", "exec"}
-_IMPURE |= {"getattr", "setattr", "vars", "globals", "__import__", "attrgetter", "methodcaller", "__dict__"}
+_IMPURE |= {"getattr", "setattr", "vars", "globals", "__import__", "attrgetter", "methodcaller", "replace", "__dict__"}
 IMMUTABLE = (
     type(None),
     type(...),
@@ -46,6 +46,8 @@ _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"), functools.partial: ("func", "args", "keywords"), property: ("fget",),
     staticmethod: ("__func__",), classmethod: ("__func__",), functools.cached_property: ("func",),
 }  # fmt: skip
+_NOT_IMPLICIT = {"__init__", "__replace__", "__annotate_func__"}  # special methods that no use of an instance calls
+_GENERATED = "<string>"  # the file of the methods that `dataclass` writes
 _MOST_OBJECTS = 100_000
 _ABSENT = object()
 
@@ -60,6 +62,8 @@ class Watch:
         self._arrays: list[tuple[object, object]] = []
         self._pending, self._attributes = list(roots), set[str]()
         self._holders: list[tuple[object, set[str]]] = []  # each with the attributes that have been followed
+        self._classes: dict[type, bool] = {}  # whether the code can name each, and so call it
+        self._reaches_classes = False  # through their instances
         seen: dict[int, object] = {}
         while self._pending and len(seen) < _MOST_OBJECTS:
             value = self._pending.pop()
@@ -98,16 +102,16 @@ class Watch:
             self.is_blind |= state is None
         elif kind in _WRAPPERS:
             self._pending += [getattr(value, name) for name in _WRAPPERS[kind]]
+            self._reaches_classes |= kind is classmethod
         elif kind is types.FunctionType and is_authors(value, self._package):
             self._visit_function(value)
         elif kind is types.BuiltinFunctionType and not isinstance(value.__self__, types.ModuleType | None):
             self._pending.append(value.__self__)
-        elif isinstance(value, types.ModuleType | type) and is_authors(value, self._package):
-            self._holders.append((value, set()))
-            self._pending += getattr(value, "__bases__", ())
+        elif isinstance(value, type) and is_authors(value, self._package):
+            self._visit_class(value, is_named=True)
         elif isinstance(value, types.ModuleType):
             self._holders.append((value, set()))
-            self.is_blind |= not _is_pure(value.__name__)
+            self.is_blind |= not is_authors(value, self._package) and not _is_pure(value.__name__)
         elif kind is np.ufunc:
             self.is_blind |= "vectorized" in value.__name__
         elif callable(value) and hasattr(value, "__name__") and not is_authors(kind, self._package):
@@ -122,6 +126,8 @@ class Watch:
     def _visit_function(self, function: types.FunctionType) -> None:
         names = names_in(function.__code__)
         self._attributes |= names.attributes
+        if function.__code__.co_filename != _GENERATED:
+            self._reaches_classes |= "type" in names.globals or "__class__" in names.attributes
         self._references.append((lambda: function.__code__, function.__code__))
         self._holders.append((function, set()))
         for name in ("__defaults__", "__kwdefaults__"):
@@ -135,6 +141,12 @@ class Watch:
         for name in names.imports:
             self._pending.append(sys.modules.get(name) or iter(()))  # one that is relative or unloaded cannot be seen
 
+    def _visit_class(self, kind: type, is_named: bool) -> None:
+        if kind not in self._classes:
+            self._holders.append((kind, set()))
+        self._classes[kind] = is_named or self._classes.get(kind, False)
+        self._pending += [base for base in kind.__bases__ if is_named or not is_authors(base, self._package)]
+
     def _visit_instance(self, value: Any) -> None:
         if isinstance(value, _CONTAINERS):
             self._containers += [] if isinstance(value, tuple) else [(value, _items(value))]
@@ -144,14 +156,17 @@ class Watch:
         self.is_blind |= not others <= {object, types.SimpleNamespace, *_CONTAINERS} and not isinstance(value, dict)
         if own or isinstance(value, types.SimpleNamespace):
             self._holders.append((value, set()))
-            self._pending += own
+        for kind in own:
+            self._visit_class(kind, is_named=False)
 
     def _follow_attributes(self) -> None:
         for holder, followed in self._holders:
             names = self._attributes - followed
             if isinstance(holder, type):  # Python calls special methods by itself
                 methods = {name for name, x in vars(holder).items() if isinstance(x, types.FunctionType)}
-                names |= {name for name in methods if name.startswith("__") and name != "__init__"} - followed
+                names |= {name for name in methods - _NOT_IMPLICIT if name.startswith("__")} - followed
+                if self._classes[holder] or self._reaches_classes:
+                    names |= {"__init__"} - followed
             followed |= names
             if isinstance(holder, types.ModuleType) and not is_authors(holder, self._package):
                 self.is_blind |= any(name in _IMPURE and name != "__dict__" and hasattr(holder, name) for name in names)
