@@ -79,3 +79,13 @@ def test_a_module_takes_the_cores_of_the_host_that_loads_it_unless_it_was_given_
 def test_a_list_must_name_processors(targets):
     with pytest.raises(einfuse.Error, match="one or more processors"):
         einfuse.compile(MODELS["float32"], target=targets)
+
+
+def test_a_fleet_has_tasks_for_larger_hosts_and_runs_on_the_threads_of_this_one(monkeypatch):
+    monkeypatch.setattr("einfuse._api.compile.default_threads", lambda: 2)
+    w, x = RNG.standard_normal((4096, 384), np.float32), RNG.standard_normal((128, 4096), np.float32)
+    model = onnx_model("(float[128,4096] x) => (float[128,384] y) { y = MatMul(x, w) }", w=w)
+    module = einfuse.compile(model, target=["cpu", "cpu:neoverse-n1"])
+    assert module._compiled().plan.threads == 2
+    assert min(work.tasks for work in module._compiled().sized([x.shape]).works) > 4
+    np.testing.assert_allclose(module(x), x.astype(float) @ w, atol=5e-4)

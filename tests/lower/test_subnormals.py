@@ -52,3 +52,17 @@ def test_subnormal_weights_change_a_product_by_no_more_than_their_terms(target):
     run = compile_for(target, onnx_model("(float[50,96] x) => (float[50,80] y) { y = MatMul(x, w) }", w=w))
     np.testing.assert_allclose(run({"x": x})["y"], x.astype(float) @ w, atol=2e-5)
     assert any("ldmxcsr" in kernel.source for kernel in run.module.kernels) == target.is_x86
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_an_exponential_loses_its_subnormals_only_to_a_sum_that_hides_them(target, name, dtype):
+    model = onnx_model(
+        f"({name}[n] x) => ({name}[n] y, {name}[n] z) {{ e = Exp(x) y = Add(e, one) z = Add(tiny, e) }}",
+        one=np.array(1, dtype),
+        tiny=np.array(np.finfo(dtype).tiny, dtype),
+    )
+    x = np.array([np.nan, -np.inf, -1e9, -720, -95, -87.4, -20, 0, 3, 88.7, 89, 709.7, 710, np.inf], dtype)
+    with np.errstate(over="ignore"):
+        results, exact = compile_for(target, model)({"x": x}), np.exp(x)
+    np.testing.assert_allclose(results["y"], exact + 1, rtol=3 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(results["z"], exact + np.finfo(dtype).tiny, rtol=3 * np.finfo(dtype).eps)

@@ -196,7 +196,7 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
         "finds_state": settings.finds_state,
         "target": settings.target,
         "others": [(other.target, other.tuning) for other in settings.others],
-        "threads": settings.threads,
+        "threads": (settings.threads, bool(settings.others) and settings.takes_all_cores),
     }
     entry = (
         None
@@ -226,8 +226,7 @@ def _build(source: Source, shapes: Shapes, values: Values, settings: Settings) -
         pipeline.hire(workers, source.file_bytes >= _LARGE_FILE, settings)
         program = source.load(shapes, values)
         if settings.others:
-            each = [replace(settings, target=x.target, tuning=x.tuning) for x in (settings, *settings.others)]
-            return fleet.build_fleet(program, each)
+            return fleet.build_fleet(program, settings)
         only, weights = split.build(program, settings)
     return [only], weights
 

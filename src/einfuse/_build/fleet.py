@@ -5,7 +5,7 @@ derives its own from that when the module opens.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ from einfuse._tensor.ir import Constant, Input, Output, Program, Stage, Tensor, 
 from einfuse._tensor.provenance import Provenance, recording
 
 _SMALLEST_DERIVED = 16 << 10  # bytes; less is stored for each target, which saves a kernel
+_FEWEST_THREADS = 8  # to schedule for, since other hosts will run it; a smaller host loses little by the finer tasks
 
 
 @dataclass(eq=False)
@@ -46,8 +47,10 @@ def _bytes_of(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def build_fleet(program: Program, each: Sequence[Settings]) -> tuple[list[HostProgram], Array]:
-    """A program for each of the settings, and what they store together."""
+def build_fleet(program: Program, first: Settings) -> tuple[list[HostProgram], Array]:
+    """A program for each target of the settings, and what they store together."""
+    threads = max(first.threads, _FEWEST_THREADS) if first.takes_all_cores else first.threads
+    each = [replace(first, target=x.target, tuning=x.tuning, threads=threads) for x in (first, *first.others)]
     with shared_workers():
         built, known = [], dict[Constant, _Node]()
         for settings in each:
@@ -60,7 +63,7 @@ def build_fleet(program: Program, each: Sequence[Settings]) -> tuple[list[HostPr
             replace(host, unpacking=_Unpacker(store, holders, len(each)).unpacking(size, packs, settings))
             for settings, (host, size, packs) in zip(each, built, strict=True)
         ]
-    return programs, store.assemble()
+    return [replace(x, threads=first.threads) for x in programs], store.assemble()
 
 
 def _packs(host: HostProgram, weights: Array, provenance: Provenance, known: dict[Constant, _Node]) -> dict[int, _Node]:

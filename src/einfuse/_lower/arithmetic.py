@@ -13,6 +13,7 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Const, Expr, Op
 from einfuse._loops.ir import Dot
 from einfuse._lower import maths
+from einfuse._lower.maths.exponentials import normal_exp
 from einfuse._target.units import Unit, vector_unit
 
 
@@ -35,6 +36,8 @@ class Arithmetic(Mapper):
             return super().op(node, args)
         if args[0].dtype.is_half:
             return cast(self._computed(node.name, [cast(arg, DType.FLOAT32) for arg in args]), node.dtype)
+        if node.name == "add" and self._functions and any(map(_absorbs_subnormals, node.args)):
+            args = [normal_exp(self.expr(x.args[0])) if _is_exp(x) else y for x, y in zip(node.args, args, strict=True)]
         return self._computed(node.name, args)
 
     def _computed(self, name: str, args: list[Expr]) -> Expr:
@@ -73,6 +76,15 @@ def _without_division(value: Expr) -> Expr:
             corrected = apply("fma", apply("fma", guess, divisor, apply("neg", x)), apply("neg", inverse), guess)
             return build.select(apply("lt", apply("abs", guess), math.inf), corrected, guess)
     return value
+
+
+def _absorbs_subnormals(value: Expr) -> bool:
+    """As the 1 in a sigmoid does, whose exponential then need not make them."""
+    return isinstance(value, Const) and abs(value.value) >= 2.0**-60
+
+
+def _is_exp(value: Expr) -> bool:
+    return isinstance(value, Op) and value.name == "exp"
 
 
 def _is_negation(value: Expr) -> bool:

@@ -70,6 +70,11 @@ def decay(x: Expr) -> Expr:
     return mul(_twice_exp(r), bitcast(scale, x.dtype))
 
 
+def normal_exp(x: Expr) -> Expr:
+    """As `exp`, but 0 for a result that would be subnormal."""
+    return decay(apply("min", x, 89.0 if x.dtype is F32 else 710.0))
+
+
 def expm1(x: Expr) -> Expr:
     n, r, scale = _reduced(clamp(x, -40.0, FORMATS[x.dtype].largest_exponent + 0.1))
     near = fma(mul(r, r), polynomial(r, fits.EXPM1_32 if x.dtype is F32 else fits.EXPM1_64), r)

@@ -64,6 +64,8 @@ class Blocking:
 
         # There must be tasks for every thread however few the rows turn out to be.
         rows = prod(estimate(stage.shape[axis], 1) for axis in roles.rows) if dynamic else rows
+        if self.steps is not None and (for_a_panel := parts(script.threads, batch * parts(columns, tile.width))) > 1:
+            most = min(most, _FEWEST_ROWS if dynamic else max(parts(rows, for_a_panel), _TILES_A_THREAD * tile.rows))
         self.blocks = max(parts(rows, most), 1)
         self.is_one_block = self.rows <= most
         by_rows = self.blocks > 1 or (rows > 2 * columns and batch < script.threads)
