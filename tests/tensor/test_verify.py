@@ -4,11 +4,13 @@ import pytest
 
 from einfuse._base.dtypes import DType
 from einfuse._base.errors import CompilerError
-from einfuse._build import passes
+from einfuse._build import passes, split
 from einfuse._build.settings import Settings
 from einfuse._expr import build
 from einfuse._expr.guard import Guard
 from einfuse._expr.index import Axis, Size
+from einfuse._ops.builder import Builder
+from einfuse._ops.control import loop
 from einfuse._target.cpu import AVX2
 from einfuse._tensor.ir import Input, Output, Program, compute
 from einfuse._tensor.verify import Level, Verifier
@@ -58,3 +60,30 @@ def test_the_pass_at_fault_is_named(monkeypatch):
     monkeypatch.setattr(passes, "PASSES", [shift])
     with pytest.raises(CompilerError, match=r"after a shift: .* out of range"):
         passes.rewrite(program_of([N], X.__getitem__), Settings(AVX2, 1))
+
+
+def rewrite_pieces(program):
+    settings = Settings(AVX2, 1)
+    return [passes.rewrite(piece, settings) for piece in split.plain_programs(program, settings)]
+
+
+def third_of_x_in_a_loop(g):
+    count = g.measure(Y[0, 0])
+    (total,) = loop(
+        g, count, [X], lambda _, states: [g.compute("z", [N], lambda i: build.apply("add", states[0][i], X[2]))]
+    )
+    return g.program([X, Y], {"total": total})
+
+
+def test_a_piece_after_a_step_of_the_host_rests_on_earlier_guards_through_sizes_that_it_lacks():
+    g = Builder()
+    g.require(M - 3, "")
+    g.require(N - M, "")
+    assert len(rewrite_pieces(third_of_x_in_a_loop(g))) == 2
+
+
+def test_the_body_of_a_loop_is_verified():
+    g = Builder()
+    g.require(M - 1, "")
+    with pytest.raises(CompilerError, match=r"after import: .* out of range"):
+        rewrite_pieces(third_of_x_in_a_loop(g))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import DType
-from einfuse._base.errors import CompilerError
 from einfuse._base.precision import Precision
 from einfuse._build.settings import Settings
 from einfuse._rewrite.align import align_reductions
@@ -24,7 +23,7 @@ from einfuse._rewrite.views import compose_views
 from einfuse._rewrite.winograd import use_winograd
 from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Program
-from einfuse._tensor.verify import Level, Verifier, is_verifying
+from einfuse._tensor.verify import Level, Verifier
 
 
 @dataclass(frozen=True)
@@ -87,14 +86,14 @@ PASSES = (
 
 
 def rewrite(program: Program, settings: Settings) -> Program:
-    """With `EINFUSE_VERIFY` set, as it is in tests, the program is verified after each pass."""
-    level, verifier = WRITTEN, Verifier(program, is_piece=True)
+    """With `EINFUSE_VERIFY` set, as it is in tests, the program is verified as it comes and after each pass."""
+    level, verifier = WRITTEN, Verifier(program)
+    verifier.check(program, level, "import")
     for step in PASSES:
         if step.applies(settings.target) and not step.needs < step.leaves <= level:
             assert level is WRITTEN if step.needs is WRITTEN else level >= step.needs, step.name
             before, program = program, step.run(program, settings)
             if program is not before or step.needs < step.leaves:
                 level = step.leaves
-                if is_verifying() and (fault := verifier.fault_in(program, level)):
-                    raise CompilerError(f"after {step.name}: {fault}")
+                verifier.check(program, level, step.name)
     return program

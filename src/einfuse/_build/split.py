@@ -33,12 +33,10 @@ from einfuse._tensor.control import (
     Recurrence,
     Room,
     comes_from_host,
-    free_sizes,
     sizes_in,
     sizes_used,
 )
 from einfuse._tensor.ir import Input, Output, Program, Reserve, Scatter, Stage, Tensor, ancestors
-from einfuse._tensor.verify import verify_import
 
 
 def build(
@@ -48,7 +46,6 @@ def build(
 ) -> tuple[HostProgram, Array]:
     """The host program, with its driver, and the weights."""
     build_plain = build_plain or pipeline.build
-    verify_import(program)
     grows_state = backend_for(settings.target).grows_state
     if settings.state and not grows_state:
         raise UnsupportedError("state grows in place only on a CPU")
@@ -206,16 +203,13 @@ class _Splitter:
         return Body(tuple(steps), tuple(results))
 
     def _launch(self, this: _Round, places: dict[Tensor, int], known: Sequence[Guard]) -> LaunchPlan:
-        """The piece repeats the earlier guards on its own sizes, since its reads may rest on them."""
         rooms = {x: x.base for x in this.kept if isinstance(x, Scatter) and isinstance(x.base, Room)}
         feeds = {x: (Reserve if x in rooms.values() else Input)(x.name, x.shape, x.dtype) for x in this.given}
         outputs = tuple(Output(x.name, x.shape, x) for x in this.kept)
         held = (x.base if isinstance(x, Scatter) else x for x in this.given)
         facts = [Guard(x.capacity.index - x.length, "a state has no room to grow") for x in held if isinstance(x, Room)]
-        piece = Rebuilder(feeds).program(Program(tuple(feeds.values()), outputs, (*this.guards, *facts)))
-        sizes = free_sizes(piece)
-        repeated = (guard for guard in known if sizes.issuperset(guard.nonneg.vars))
-        self.pieces.append(replace(piece, guards=(*piece.guards, *repeated)))
+        piece = Program(tuple(feeds.values()), outputs, (*this.guards, *facts), checked=tuple(known))
+        self.pieces.append(Rebuilder(feeds).program(piece))
         places |= {x: places[rooms[x]] if x in rooms else next(self._registers) for x in this.kept}
         operands, results = tuple(places[x] for x in this.given), tuple(places[x] for x in this.kept if x not in rooms)
         return LaunchPlan(len(self.pieces) - 1, operands, results)

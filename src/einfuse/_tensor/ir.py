@@ -220,13 +220,15 @@ class Measure:
 class Program:
     """What a front end produces. `guards` are the facts about sizes that each call must satisfy.
 
-    Each of `measures` depends only on those before it.
+    Each of `measures` depends only on those before it. For a piece of a larger program, `checked` are the guards that
+    have held before it runs.
     """
 
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     guards: tuple[Guard, ...] = ()
     measures: tuple[Measure, ...] = ()
+    checked: tuple[Guard, ...] = ()
 
     @cached_property
     def tensors(self) -> list[Tensor]:

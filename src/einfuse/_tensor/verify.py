@@ -34,14 +34,16 @@ class Level(enum.IntEnum):
 
 
 class Verifier:
-    """For the programs that passes make of `original`. A tensor that several of them share is checked once.
+    """For the programs that passes make of `original`. A tensor that several of them share is checked once."""
 
-    If it `is_piece`, guards elsewhere may rule out more sizes, so only those at which it is itself in range count.
-    """
-
-    def __init__(self, original: Program, is_piece: bool = False) -> None:
-        self.original, self.is_piece = original, is_piece
+    def __init__(self, original: Program) -> None:
+        self.original = original
+        self._facts = [guard.nonneg for guard in (*original.checked, *original.guards)]
         self._checked: set[Tensor] = set()
+
+    def check(self, program: Program, level: Level, after: str) -> None:
+        if os.environ.get("EINFUSE_VERIFY") and (fault := self.fault_in(program, level)):
+            raise CompilerError(f"after {after}: {fault}")
 
     def fault_in(self, program: Program, level: Level) -> str | None:
         return next(self._faults(program, level), None)
@@ -71,35 +73,21 @@ class Verifier:
         for read in (node for node in postorder([value]) if isinstance(node, Read)):
             if not isinstance(read.source, Tensor) or len(read.indices) != read.source.rank:
                 yield f"{read} has the wrong number of subscripts"
-        if not self._is_proved(tensor):
+        if not is_in_range(tensor, self._facts):
             yield from filter(None, (_stray_read(tensor, sizes) for sizes in self._samples))
-
-    def _is_proved(self, tensor: Stage | Scatter) -> bool:
-        return is_in_range(tensor, [guard.nonneg for guard in self.original.guards])
 
     @cached_property
     def _samples(self) -> list[dict[Var, Index]]:
         """Sizes that the guards allow: rising, falling, or drawn from so few values that many are equal."""
         program, rng, found = self.original, random.Random(0), []
-        variables = sorted(free_sizes(program).union(*(x.size.vars for x in program.inputs)), key=lambda x: x.name)
+        used = free_sizes(program).union(*(x.size.vars for x in program.inputs), *(x.vars for x in self._facts))
+        variables = sorted(used, key=lambda x: x.name)
         pools = (rng.sample(_SIZES, rng.randint(1, 3)) for _ in range(_ATTEMPTS if variables else 0))
         for values in [_SIZES[1:], _SIZES[::-1], *(rng.choices(pool, k=len(variables)) for pool in pools)]:
             sizes: dict[Var, Index] = dict(zip(variables, map(as_index, itertools.cycle(values)), strict=False))
-            if sizes not in found and all(guard.nonneg.substitute(sizes).lo >= 0 for guard in program.guards):
+            if sizes not in found and all(fact.substitute(sizes).lo >= 0 for fact in self._facts):
                 found.append(sizes)
-        doubtful = [
-            x for x in program.tensors if self.is_piece and isinstance(x, Stage | Scatter) and not self._is_proved(x)
-        ]
-        return list(itertools.islice((x for x in found if not any(_stray_read(y, x) for y in doubtful)), _SAMPLES))
-
-
-def verify_import(program: Program) -> None:
-    if is_verifying() and (fault := Verifier(program).fault_in(program, Level.WRITTEN)):
-        raise CompilerError(f"after import: {fault}")
-
-
-def is_verifying() -> bool:
-    return bool(os.environ.get("EINFUSE_VERIFY"))
+        return found[:_SAMPLES]
 
 
 def _stray_read(tensor: Stage | Scatter, sizes: Mapping[Var, Index]) -> str | None:

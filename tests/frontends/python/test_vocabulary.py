@@ -29,7 +29,7 @@ x + d, i * 2, i * 2.5, i / i.size, x * np.float64(2), b + b, b * 2, i // 2, 7 % 
 x**2, b**2, abs(x)**0.5, i**3, 2**k, i ** k, 2.0**x, i < 10**30, i > -40000, k.astype("u8") > i, x == y, x[0] != 0
 x[1], x[-1, 2], x[1:, ::-1], x[::2, 1:-1:2], x[..., None, 0], x[-9:9], x[3:1], x[:-9:-2], x[1:][::-1][1:], x[0, 0, ...]
 x[k], x[:, k], x[k, k], x[[0, -1]], x[k[:, None], k], x[1, k], x[None][0, :, k], x[k, None, k], x[1:, np.arange(3)]
-x[b], x[b[:, 0]], x[:, b[0]].sum(1), np.nonzero(b), np.argwhere(b), x[b].mean(), x[b] * y[b], np.flatnonzero(i)
+x[b], x[b].sum() + x[2], x[b[:, 0]], x[:, b[0]].sum(1), np.nonzero(b), np.argwhere(b), x[b].mean(), x[b] * y[b], np.flatnonzero(i)
 x.sum(), i.sum(0), b.sum(1), x.prod(1, keepdims=True), x.max((0, 1)), i.min(-1), b.all(0), x.any(), np.ptp(x, 0)
 x.mean(0), i.mean(), x.var(1, ddof=1), i.std(0), z.var(), x.astype("f2").mean(1), x.sum(where=b), x.max(0, initial=0)
 np.average(x, 1, abs(v)), np.count_nonzero(i, 0), x.argmax(), i.argmin(1), h.argmax(0, keepdims=True), i.sum(dtype="i1")
@@ -47,11 +47,11 @@ np.where(b, x, 0), np.where(i, 1, 2.0), np.select([b, x > 0], [x, i], 5), x.clip
 x.take(k), np.take(x, k + 9, 1, mode="wrap"), np.take_along_axis(x, x.argsort(0), 0), np.take(np.arange(4.0), k), np.arange(4)[k]
 np.dot(x, v), np.dot(2, i), v.dot(v), np.inner(x, y), np.outer(v, k), np.tensordot(x, y), np.vdot(z, z), b @ b.T, np.kron(x[:2], v)
 np.einsum("ij,kj,k->i", x, d, y[:, 0]), np.einsum(x, [0, 1], z, [2, 1]), np.einsum("ii", x[:3, :3]), np.vecdot(z, x), z @ z.T
-np.cross(x[:, :3], v[:3]), np.convolve(v, v[:2], "same"), np.correlate(v[:2], v, "same"), np.convolve(v[:3], v), np.cov(x), np.corrcoef(d)
+np.cross(x[:, :3], v[:3]), np.convolve(v, v[:2], "same"), np.correlate(v[:2], v, "same"), np.convolve(v[:3], v), np.cov(x), np.corrcoef(d), np.linalg.det(d @ d.T)
 np.sort(x), np.sort(h, 0), i.argsort(kind="stable"), np.sort(x, None)[:3], i.ravel().argsort(kind="stable")[::-1][:4], np.sort(v)[-2:]
 np.median(x, 1), np.median(i), np.median(h, 0), np.quantile(x, 0.3, 0), np.percentile(d, [10, 100], (0, 1), keepdims=True)
 np.searchsorted(np.sort(v), x), np.digitize(x, [1, 0, -1]), np.interp(d, [-1, 0, 2], [3, 1, 2]), np.isin(i, k), np.histogram(d, 3)
-np.unique(i, return_counts=True), np.linalg.det(d @ d.T), np.bincount(k), np.bincount(k, v, 9), np.histogram(x, [-1, 0, 0.5])
+np.unique(i, return_counts=True), np.bincount(k), np.bincount(k, v, 9), np.histogram(x, [-1, 0, 0.5])
 np.diff(x, 2), np.diff(b, axis=0, prepend=True), np.gradient(x, 0.5), np.trapezoid(x), np.polyval([1, 2, 3], x), np.sinc(x), np.isclose(x, x + y / 1e5)
 np.zeros_like(i), np.ones(x.shape), np.full_like(x, v[0]), np.arange(len(x), 0, -2), np.linspace(0, 1, len(v)), np.eye(len(x), k=1), np.hanning(len(v))
 np.tril(x), np.triu(i, 1), np.meshgrid(v, k[:2]), np.indices(x.shape), np.asarray(x, "f8"), x.shape, x / np.sqrt(len(x)), x * len(v) ** -0.5
