@@ -179,7 +179,7 @@ def operators_on(dtype, arity):
     found = [name for name, op in OPERATORS.items() if op.arity == arity and dtype.kind in op.kinds]
     found = [name for name in found if name != "decay"]  # it is `exp` only within a range
     found = [name for name in found if not name.endswith("bfloat16")]  # they may flush, and have their own tests
-    return [name for name in found if dtype is DType.INT32 or not name.startswith(("dot_", "unpack_"))]
+    return [name for name in found if dtype is DType.INT32 or not name.startswith(("dot_", "pack_", "unpack_"))]
 
 
 def grid(dtype, arity):

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from support import assert_close, onnx_model, onnx_runtime
 from support.language_models import BLOCK_TYPES, dequantized, random_matrix
-from support.targets import EVERY_TARGET, compile_for
+from support.targets import EVERY_TARGET, compile_for, ways_to_run
 
 import einfuse
 from einfuse._base.dtypes import DType
@@ -29,9 +29,9 @@ def rounded(x, block=32):
     return (np.rint(blocks * (127 / np.maximum(top, np.float32(1e-30)))) * np.float64(top) / 127).reshape(x.shape)
 
 
-def tied(kind, rows):
+def tied(kind, rows, fill=None):
     """A product and an embedding that share their weights."""
-    stored, g = random_matrix(np.random.default_rng(0), kind, COLUMNS, DEPTH), Builder()
+    stored, g = random_matrix(np.random.default_rng(0), kind, COLUMNS, DEPTH, fill), Builder()
     x, ids = Input("x", [rows, DEPTH], DType.FLOAT32), Input("ids", [COLUMNS], DType.INT64)
     w = dequantize_packed(g, Constant("w", stored.reshape(-1)), kind.lower(), [as_index(COLUMNS), as_index(DEPTH)])
     outputs = {"y": matmul(g, rounded_by_blocks(g, x), transpose(g, w, [1, 0])), "rows": gather(g, w, ids, 0)}
@@ -58,6 +58,15 @@ def test_each_block_type_is_exact_and_stays_small(kind):
 def test_every_target(target, kind, rows):
     program, stored = tied(kind, rows)
     check(compile_for(target, program), dequantized(stored, kind), rows)
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("target", ways_to_run("x86-64-v3"))
+def test_sums_in_int16_hold_the_largest_products(target, kind):
+    program, stored = tied(kind, 1, fill=0x7F if kind == "Q8_0" else 0xFF)
+    x, weights = np.full((1, DEPTH), -3, np.float32), dequantized(stored, kind)
+    y = compile_for(target, program)({"x": x, "ids": np.arange(COLUMNS)})["y"]
+    np.testing.assert_allclose(y, x @ weights.T, 1e-5)
 
 
 def test_any_number_of_rows_reads_one_copy_of_the_weights():

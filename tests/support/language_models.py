@@ -17,12 +17,13 @@ _FACTORS = {
 BLOCK_TYPES = tuple(_FACTORS)
 
 
-def random_matrix(random, kind, rows, columns):
-    """As a file stores it."""
+def random_matrix(random, kind, rows, columns, fill=None):
+    """As a file stores it. `fill` is every byte but those of the factors."""
     if kind not in _FACTORS:
         return random.normal(0, 0.05, (rows, columns)).astype(np.float16 if kind == "F16" else np.float32)
     elements, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     blocks = random.integers(256, size=(rows * columns // elements, size), dtype=np.uint8)
+    blocks[:] = blocks if fill is None else fill
     for place, factor in _FACTORS[kind].items():
         blocks[:, place : place + 2] = np.float16(factor * random.uniform(0.5, 1.5, (len(blocks), 1))).view(np.uint8)
     return blocks.reshape(rows, -1)

@@ -8,6 +8,8 @@ logical on bool. A cast from float to integer truncates, and gives an unspecifie
 
 The `dot` operators take int32 words of narrow numbers, the first in the lowest bits, and add up their products. In
 `dot_uint8` only the first operand's are unsigned. `unpack_int8` turns the two lowest bytes into a word of int16.
+`pack_products` multiplies as `dot_uint8` does, but gives a word of the two pairs' sums as int16, which saturate.
+`pack_sums` adds two words of int16.
 `dot_bfloat16` gives a float32, and `round_bfloat16` is a cast for its operands: both may take a subnormal as zero.
 """
 
@@ -51,6 +53,11 @@ def _fields(word: Array, bits: int, is_signed: bool = True) -> list[Array]:
 
 def _dot(bits: int, is_signed: bool) -> Callable[[Array, Array], Any]:
     return lambda a, b: sum(map(np.multiply, _fields(a, bits, is_signed), _fields(b, bits)))
+
+
+def _pack_products(a: Array, b: Array) -> Array:
+    products = list(map(np.multiply, _fields(a, 8, is_signed=False), _fields(b, 8)))
+    return joined(*(np.clip(products[n] + products[n + 1], -(1 << 15), (1 << 15) - 1) for n in (0, 2)))
 
 
 def _dot_bfloat16(a: Array, b: Array) -> Any:
@@ -100,6 +107,8 @@ OPERATORS: dict[str, Operator] = {
     "dot_bfloat16": Operator(2, "i", 1, _dot_bfloat16, DType.FLOAT32),
     "round_bfloat16": Operator(1, "f", 1, np.asarray, DType.BFLOAT16),
     "unpack_int8": Operator(1, "i", 0, lambda word: joined(*_fields(word, 8)[:2])),
+    "pack_products": Operator(2, "i", 1, _pack_products),
+    "pack_sums": Operator(2, "i", 1, lambda a, b: joined(*map(np.add, _fields(a, 16), _fields(b, 16)))),
     "floor": Operator(1, "f", 1, np.floor),
     "ceil": Operator(1, "f", 1, np.ceil),
     "round": Operator(1, "f", 1, np.rint),

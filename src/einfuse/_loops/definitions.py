@@ -41,6 +41,14 @@ def defined_dot(dot: Dot) -> Expr:
     return total
 
 
+def defined_pack_products(a: Expr, b: Expr) -> Expr:
+    products = [apply("mul", _field(a, DType.UINT8, n), _field(b, DType.INT8, n)) for n in range(4)]
+    low, high = (
+        apply("min", apply("max", apply("add", *products[n : n + 2]), -(1 << 15)), (1 << 15) - 1) for n in (0, 2)
+    )
+    return apply("or", apply("and", low, 0xFFFF), apply("shl", high, 16))
+
+
 def _field(word: Expr, dtype: DType, place: int) -> Expr:
     if dtype is DType.BFLOAT16:
         return build.bitcast(apply("and", word, -(1 << 16)) if place else apply("shl", word, 16), DType.FLOAT32)

@@ -68,7 +68,7 @@ def test_every_operator_agrees_with_its_definition(dtype):
         if (
             kind.kind in operator.kinds
             and operator.arity < 3
-            and not name.startswith(("max_any", "dot_", "round_", "unpack_"))
+            and not name.startswith(("max_any", "dot_", "pack_", "round_", "unpack_"))
         ):
             operands = inputs[: operator.arity]
             stage = compute(name, inputs[0].shape, lambda at: build.apply(name, *(x[at] for x in operands)))  # noqa: B023

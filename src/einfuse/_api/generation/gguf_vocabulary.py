@@ -55,7 +55,8 @@ def _over_bytes(given: dict[str, Any], numbers: dict[str, int]) -> Tokenizer:
     if (name := given.get("pre", "gpt-2")) not in _CUTS:
         raise UnsupportedError(f"the pre-tokenizer {name!r} is not supported; those that are: {', '.join(_CUTS)}")
     pattern, is_cut_further = _CUTS[name]
-    merges = [merge.partition(" ")[::2] for merge in given["merges"]]
+    parts = iter(" ".join(given["merges"]).split(" "))
+    merges = list(zip(parts, parts, strict=True))
     tokenizer = Tokenizer(models.BPE(numbers, merges, ignore_merges=name in _LLAMA_3))
     first = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
     last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=is_cut_further)

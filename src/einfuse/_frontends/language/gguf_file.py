@@ -1,8 +1,9 @@
 """Reads GGUF files. Weights stay mapped, as the file has them."""
 
+import mmap
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,15 +27,15 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != _ARRAY or self.byte_order != "I":
             return super()._get_field_parts(orig_offs, raw_type)
-        data, start = memoryview(self.data), orig_offs + 12  # type: ignore[arg-type]
+        data, start = cast(mmap.mmap, self.data.base), orig_offs + 12
         kind, count = struct.unpack_from("<IQ", data, orig_offs)
         if kind != _STRING:
             values = np.frombuffer(data, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count, start)
             return 12 + values.nbytes, [values], [0], [_ARRAY, kind]
-        strings = []
+        strings, length_at = [], struct.Struct("<Q").unpack_from
         for _ in range(count):
-            end = start + 8 + struct.unpack_from("<Q", data, start)[0]
-            strings.append(str(data[start + 8 : end], "utf-8", "replace"))
+            end = start + 8 + length_at(data, start)[0]
+            strings.append(data[start + 8 : end].decode(errors="replace"))
             start = end
         return start - orig_offs, [np.array(strings, object)], [0], [_ARRAY, kind]
 

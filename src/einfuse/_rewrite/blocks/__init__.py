@@ -6,6 +6,8 @@
 A block is one term, so its integer total stays in a register, and the sum is a contraction like any other.
 """
 
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 
@@ -18,7 +20,7 @@ from einfuse._expr.scalar import Expr, Read, Source
 from einfuse._ops.builder import Builder
 from einfuse._ops.quantization import ACTIVATIONS_A_BLOCK, rounded_by_blocks
 from einfuse._rewrite.affine import affine_of, is_zero
-from einfuse._rewrite.blocks.packing import Packed
+from einfuse._rewrite.blocks.packing import EACH_BYTE, Packed
 from einfuse._rewrite.blocks.pattern import SHORTEST_BLOCK, Quantized, matrix_of, period_of, quantized
 from einfuse._rewrite.integers import integer_product
 from einfuse._rewrite.rewriter import Form, Rewriter, as_written
@@ -114,14 +116,31 @@ def _by_blocks(stage: Stage, product: _Product, packed: Packed) -> Stage:
     assert parts is not None
     steps, scale = Mapper({depth: first + within.index}).expr(parts[0]), Mapper({depth: first}).expr(parts[1])
     sums = stored("sums", cast(steps, DType.INT32), block, over=(within,))
-    count = 2 if packed.dot == "dot_int16" else 4
-    steps = stored("steps", cast(steps, DType.INT16 if count == 2 else DType.INT8), block, within)
+    steps = stored("steps", steps, block, within)
+    members = [Mapper({within: as_index(place)}).expr(steps) for place in range(length)]
+    words = [build.word(*members[place : place + 4]) for place in range(0, length, 4)]
     total = stored("start", apply("mul", sums, packed.shift), block) if packed.shift else build.const(0, DType.INT32)
-    for number, word in enumerate(packed.operands(column, block.index)):
-        members = (Mapper({within: as_index(number * count + place)}).expr(steps) for place in range(count))
-        total = apply("add", total, apply(packed.dot, word, build.word(*members)))
+    for part in _dots(packed, list(zip(packed.groups(column, block.index), words, strict=True))):
+        total = apply("add", total, part)
     term = apply("mul", cast(total, DType.FLOAT32), apply("mul", packed.at(packed.scale, column, first), scale))
     if packed.offset:
         scaled = stored("scaled_sums", apply("mul", cast(sums, DType.FLOAT32), scale), block)
         term = apply("add", apply("mul", packed.at(packed.offset, column, first), scaled), term)
     return Stage(stage.name, stage.axes, term, [block], Reducer.SUM, stage.origins)
+
+
+def _dots(packed: Packed, words: Sequence[tuple[Expr, Expr]]) -> Iterator[Expr]:
+    """With no dot product of bytes, sums are kept in int16 for as long as they must fit. A byte is then two nibbles."""
+    if packed.dot != "dot_int16":
+        yield from (apply(packed.dot, *pair) for pair in words)
+        return
+    bits = 4 if packed.bits == 8 else packed.bits
+    for low in range(0, packed.bits, bits):
+        digits = [
+            (apply("and", apply("shr", w, low) if low else w, 15 * EACH_BYTE) if packed.bits == 8 else w, x)
+            for w, x in words
+        ]
+        products, count = [apply("pack_products", *pair) for pair in digits], 128 >> bits
+        for first in range(0, len(products), count):
+            sums = functools.reduce(functools.partial(apply, "pack_sums"), products[first : first + count])
+            yield apply("dot_int16", sums, 0x00010001 << low)

@@ -24,7 +24,7 @@ from einfuse._runtime.memory import unload
 from einfuse._tensor.interpreter import evaluate_part
 from einfuse._tensor.ir import Constant, Deferred
 
-_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+EACH_BYTE = 0x01010101
 _ELEMENTS_AT_ONCE = 1 << 19  # whose intermediate values stay in cache
 _RUNS_MAPPED = 32  # after which the pages of a mapped file are given back
 _SHORT_AXIS = 8  # NumPy is slow along one, so it is walked in Python
@@ -46,6 +46,7 @@ class Packed:
         low, high = range_of(matrix.steps)
         bits = max((high - low).bit_length(), 1)
         bits += bits == 7 or length * bits % 32 != 0
+        self.bits = bits
         sizes = [size for size in (8, 4, 2, 1) if bits & size]
         lows = itertools.accumulate(sizes, initial=0)
         self._planes = [_Plane(at, size, at * length // 32) for at, size in zip(lows, sizes, strict=False)]
@@ -56,17 +57,14 @@ class Packed:
         self.scale, self.offset = self._stored(matrix.scale), matrix.offset and self._stored(matrix.offset)
         del self._stored
 
-    def operands(self, column: Index, block: Index) -> Iterator[Expr]:
-        """The words of a block for the dot product, in the order of their elements."""
-        halves, spread = ((0, 8), _EACH_HALF) if self.dot == "dot_int16" else ((0,), _EACH_BYTE)
-        for group, half in itertools.product(range(self.length // 4), halves):
+    def groups(self, column: Index, block: Index) -> Iterator[Expr]:
+        """The steps of a block, as words of four bytes."""
+        for group in range(self.length // 4):
             parts = []
             for low, bits, first in self._planes:
-                word = self._word(column, block, first + group * bits // 8)
-                shift = group * bits % 8 + half - low
+                word, shift = self._word(column, block, first + group * bits // 8), group * bits % 8 - low
                 word = apply("shr" if shift > 0 else "shl", word, abs(shift)) if shift else word
-                mask = ((1 << bits) - 1 << low) * spread
-                parts.append(word if mask == 0xFFFFFFFF else apply("and", word, mask))
+                parts.append(word if bits == 8 else apply("and", word, ((1 << bits) - 1 << low) * EACH_BYTE))
             yield functools.reduce(functools.partial(apply, "or"), parts)
 
     def at(self, value: Expr, column: Index, depth: Index) -> Expr:
@@ -75,7 +73,6 @@ class Packed:
 
     def element(self, column: Index, depth: Index) -> Expr:
         group, byte = depth % self.length // 4, depth % 4
-        byte = byte % 2 * 2 + byte // 2 if self.dot == "dot_int16" else byte
         steps: Expr = build.const(self.shift - 128 * self._is_signed, DType.INT32)
         for low, bits, first in self._planes:
             word = self._word(column, depth // self.length, first + group // (8 // bits))
@@ -97,12 +94,10 @@ class Packed:
 
         def fill(packed: Array) -> None:
             for start, steps in runs():
-                if self.dot == "dot_int16":  # so that every other byte is a pair of neighbours
-                    steps = np.stack([steps[..., place::4] for place in (0, 2, 1, 3)], axis=-1)
                 groups = steps.reshape(-1, panel, blocks, length).view(np.uint32).transpose(0, 2, 3, 1).copy()
                 for low, bits, first in self._planes:
                     plane = packed.view(np.uint32)[start : start + len(groups), :, first : first + length * bits // 32]
-                    fields = groups >> low & ((1 << bits) - 1) * _EACH_BYTE if len(self._planes) > 1 else groups
+                    fields = groups >> low & ((1 << bits) - 1) * EACH_BYTE if len(self._planes) > 1 else groups
                     for slot in range(8 // bits):
                         plane |= fields[:, :, slot :: 8 // bits] << slot * bits
 

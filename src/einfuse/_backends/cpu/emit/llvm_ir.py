@@ -17,13 +17,13 @@ from einfuse._backends.cpu.emit.indices import Indices, varying_part
 from einfuse._backends.cpu.emit.memory import Access, Memory, offset_pointer
 from einfuse._backends.cpu.emit.operators import emit_operator
 from einfuse._backends.cpu.emit.text import Text, Value, constant, element_type
-from einfuse._backends.cpu.emit.units import Units, unpack_int8
+from einfuse._backends.cpu.emit.units import Units, pack_sums, unpack_int8
 from einfuse._base.dtypes import DType
 from einfuse._expr.build import TRUE
 from einfuse._expr.index import Index
 from einfuse._expr.scalar import Const, Expr, IndexValue, NonNeg, Op, Source, postorder
 from einfuse._loops import ir
-from einfuse._loops.definitions import defined_dot, defined_on_tiles
+from einfuse._loops.definitions import defined_dot, defined_on_tiles, defined_pack_products
 from einfuse._target.cpu import FLUSHING_MODE, IEEE_MODE, Target
 
 Registers = dict[tuple[ir.Buffer, int, ir.Lane | None], Value]  # by address and width
@@ -277,6 +277,10 @@ class _Emitter:
     def _operator(self, node: Op, args: list[Value]) -> Value:
         if node.name == "unpack_int8":
             return unpack_int8(self.text, args[0])
+        if node.name == "pack_sums":
+            return pack_sums(self.text, *args)
+        if node.name == "pack_products":
+            return self.units.pack_products(*args) or self.expr(defined_pack_products(*node.args))
         if node.name == "round_bfloat16":
             return self.units.rounded_to_bfloat16(args[0]) or self.expr(Op("cast", node.args, node.dtype))
         return emit_operator(self.text, self.target, node, args)

@@ -18,6 +18,7 @@ _INTRINSICS = {
     "bfmmla": "aarch64.neon.bfmmla",
 }
 _PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
 # Palette 1, with each of the eight tiles 64 bytes by 16 rows.
 _TILE_CONFIGURATION = [1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8]
 
@@ -45,6 +46,14 @@ class Units:
         self.features.update(unit.features)
         call = text.call(total.type, f"llvm.{_INTRINSICS[unit.name].format(32 * total.width)}", total, *narrow)
         return text.pure(call, total.element, total.width, total, *narrow)
+
+    def pack_products(self, a: Value, b: Value) -> Value | None:
+        text, width = self.text, max(a.width, b.width)
+        if not self.has(PMADDWD, width):
+            return None
+        narrow = [_as(text, word, "i8", 4 * width) for word in text.alike(a, b)]
+        call = text.call(type_name("i16", 2 * width), f"llvm.{_PMADDUBSW[width]}", *narrow)
+        return _as(text, text.pure(call, "i16", 2 * width, *narrow), "i32", width)
 
     def rounded_to_bfloat16(self, single: Value) -> Value | None:
         if not self.has(AVX512_BF16) or single.width < 8:
@@ -77,6 +86,11 @@ class Units:
 def unpack_int8(text: Text, word: Value) -> Value:
     narrow = _as(text, text.convert("trunc", word, "i16"), "i8", 2 * word.width)
     return _as(text, text.convert("sext", narrow, "i16"), "i32", word.width)
+
+
+def pack_sums(text: Text, a: Value, b: Value) -> Value:
+    a, b = text.alike(a, b)
+    return _as(text, text.binary("add", *(_as(text, word, "i16", 2 * a.width) for word in (a, b))), "i32", a.width)
 
 
 def _as(text: Text, value: Value, element: str, width: int) -> Value:

@@ -50,9 +50,11 @@ def _steps(script: Script, cores: dict[str, Roles], has_many_rows: bool) -> tupl
         loops.take(axis, Kind.PARALLEL)
     if has_many_rows:
         row, vectors = roles.rows[-1], min(target.registers // _REGISTERS_A_VECTOR, panels)
-        tile = Tile(roles.column, target.lanes * vectors, row, min(_ROWS_A_TILE, stage.shape[row].hi))
+        tile = Tile(
+            roles.column, target.lanes * vectors, row, min(_ROWS_A_TILE - (target.registers < 32), stage.shape[row].hi)
+        )
         # A block of rows stays in cache while the panels stream past it.
-        row_bytes = depth_of(stage) * 4 * (len(block_dots_of(stage)) + 2)
+        row_bytes = depth_of(stage) * sum(read.dtype.bytes for read in roles.streams)
         tiles, most = ceil_div(stage.shape[row], tile.rows), max(target.l2_bytes // 2 // (row_bytes * tile.rows), 1)
         loops.cut(row, maximum(ceil_div(tiles, maximum(ceil_div(tiles, most), 1)), 1) * tile.rows, Kind.PARALLEL)
     else:
