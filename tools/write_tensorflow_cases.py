@@ -1,4 +1,4 @@
-"""Writes tests/frontends/tensorflow_cases.zip: small frozen graphs, with inputs and what TensorFlow computes from them.
+"""Writes the tests' tensorflow_cases.zip: small frozen graphs, with inputs and what TensorFlow computes from them.
 
 The tests only read that file. Run this, in an environment with TensorFlow, after adding a case.
 """
@@ -213,7 +213,8 @@ if __name__ == "__main__":
     keras.utils.set_random_seed(0)
     for group in (elementwise, shapes, windows, networks, version_one):
         group()
-    with zipfile.ZipFile(Path(__file__).parents[1] / "tests/frontends/tensorflow_cases.zip", "w") as archive:
+    path = Path(__file__).parents[1] / "tests/frontends/tensorflow/tensorflow_cases.zip"
+    with zipfile.ZipFile(path, "w") as archive:
         for name, (graph, arrays) in CASES.items():
             np.savez(stored := io.BytesIO(), **arrays)
             for suffix, data in ((".pb", graph), (".npz", stored.getvalue())):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import operator
 import os
 import warnings
@@ -12,24 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from einfuse._api.boundary_module import with_boundary
-from einfuse._api.load import check_threads, module_of_fleet, module_type
+from einfuse._api.building import build_module
+from einfuse._api.load import check_threads
 from einfuse._api.module import Module
 from einfuse._api.sources import AS_IT_IS, Reading, Scheduled, Shapes, Source, Values, open_source
-from einfuse._base.dtypes import Array
-from einfuse._base.errors import InputError, NeedsValues
+from einfuse._base.errors import InputError
 from einfuse._base.precision import Precision
-from einfuse._build import cache
 from einfuse._build.settings import Progress, Settings
 from einfuse._build.tuning import Tuning, describe_use
 from einfuse._expr.memo import compiling
-from einfuse._host.executable import Executable, runnable
 from einfuse._host.fleet import merit
-from einfuse._host.ir import HostProgram
 from einfuse._runtime.plan import Port
-from einfuse._runtime.sizing import bind_sizes
 from einfuse._target.host import default_threads, lacking
 from einfuse._target.resolve import resolve_target
 from einfuse._tensor.ir import Program
@@ -39,9 +32,6 @@ if TYPE_CHECKING:
 
     from einfuse._frontends.python.functions import Outputs
 
-_MOST_SPECIALISATIONS = 64
-_LARGE_FILE = 1 << 20  # a worker starts while it is read
-_LARGE_WEIGHTS = 1 << 26
 _MOST_READINGS = 8
 _LARGEST_KEPT = 1 << 26  # bytes of a model in memory that a module holds on to, in case it must be compiled again
 
@@ -122,7 +112,7 @@ def compile_module(
 
     @functools.lru_cache(_MOST_READINGS)
     def read_as(reading: Reading) -> Module:
-        return _module(reopened(reading), pinned, settings)
+        return build_module(reopened(reading), pinned, settings)
 
     def broadcasting(shapes: Shapes) -> Module:
         """Importing for these shapes takes little time, and refuses them if the model does."""
@@ -132,7 +122,7 @@ def compile_module(
             unhinted.append(read_as(first._replace(takes_hints=False)))
         return unhinted[0]
 
-    module, unhinted = _module(_watched(opened, source), pinned, settings), list[Module]()
+    module, unhinted = build_module(_watched(opened, source), pinned, settings), list[Module]()
     if module._overridable:
         module._overriding = lambda fed: read_as(first._replace(fed=fed))
     if opened.reading and module._executable and _shares_sizes(module._feeds):
@@ -146,13 +136,6 @@ def compile_module(
 def _shares_sizes(feeds: Sequence[Port]) -> bool:
     extents = [extent for feed in feeds for extent in feed.shape if extent.value is None]
     return len(set(extents)) < len(extents)
-
-
-def _module(source: Source, shapes: Shapes, settings: Settings) -> Module:
-    try:
-        return module_of_fleet(*_built(source, shapes, {}, settings))
-    except NeedsValues as need:
-        return _specialising_module(source, settings, need)
 
 
 def with_state(settings: Settings, state: Mapping[str, str] | None) -> Settings:
@@ -186,85 +169,3 @@ def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> Shapes:
         if min(shape, default=0) < 0:
             raise InputError(f"the shape {list(shape)} given for {name!r} has a negative extent")
     return pinned
-
-
-def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[list[HostProgram], Array]:
-    key = {
-        "shapes": sorted(shapes.items()),
-        "reading": source.reading,
-        "precision": settings.precision,
-        "finds_state": settings.finds_state,
-        "target": settings.target,
-        "others": [(other.target, other.tuning) for other in settings.others],
-        "threads": (settings.threads, bool(settings.others) and settings.takes_all_cores),
-    }
-    entry = (
-        None
-        if source.digest is None or values
-        else cache.entry_for(source=source.digest, tuning=settings.tuning, state=settings.state, **key)
-    )
-    with compiling():
-        built = cache.load(entry, source.folder) if entry else None
-        if built is None:
-            settings.report("reading the program")
-            files = cache.digests(source.folder, source.files()) if entry else None
-            programs, weights = _build(source, shapes, values, settings)
-            if weights.size >= _LARGE_WEIGHTS:
-                gc.collect()  # cycles hold the source's own weights, whose memory the cache's copy can take
-            overridable = _overridable(source, programs[0].feeds)
-            built = [replace(x, overridable=overridable) for x in programs], weights
-            if entry:
-                cache.store(entry, *built, source.folder, files)
-    return [replace(x, takes_all_cores=settings.takes_all_cores) for x in built[0]], built[1]
-
-
-def _build(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[list[HostProgram], Array]:
-    from einfuse._build import fleet, pipeline, split
-    from einfuse._build.workers import shared_workers
-
-    with shared_workers() as workers:
-        pipeline.hire(workers, source.file_bytes >= _LARGE_FILE, settings)
-        program = source.load(shapes, values)
-        if settings.others:
-            return fleet.build_fleet(program, settings)
-        only, weights = split.build(program, settings)
-    return [only], weights
-
-
-def _overridable(source: Source, feeds: Sequence[Port]) -> tuple[str, ...]:
-    names = {feed.name for feed in feeds}
-    return tuple(name for name in source.overridable() if name not in names)
-
-
-def _specialising_module(source: Source, settings: Settings, need: NeedsValues) -> Module:
-    """For a model whose inputs' values decide its shapes or axes: it is compiled at the first call with each."""
-    feeds = [Port(name, dtype, shape) for name, dtype, shape in need.inputs]
-    deciding = set(need.names)
-
-    @functools.lru_cache(_MOST_SPECIALISATIONS)
-    def specialised(feed_shapes: tuple[tuple[int, ...], ...], contents: tuple[bytes | None, ...]) -> Executable:
-        bind_sizes(feeds, feed_shapes)
-        values = {
-            feed.name: np.frombuffer(content, feed.dtype.numpy).reshape(shape)
-            for feed, shape, content in zip(feeds, feed_shapes, contents, strict=True)
-            if content is not None
-        }
-        pinned = dict(zip((feed.name for feed in feeds), feed_shapes, strict=True))
-        (program,), weights = _built(source, pinned, values, replace(settings, others=()))
-        return runnable(program, weights)
-
-    def choose(arrays: list[Array]) -> Executable:
-        # Inside a function or a branch, the need for one value may show only once another is known.
-        while True:
-            known = frozenset(deciding)
-            contents = [x.tobytes() if feed.name in known else None for feed, x in zip(feeds, arrays, strict=True)]
-            try:
-                return specialised(tuple(array.shape for array in arrays), tuple(contents))
-            except NeedsValues as further:
-                if known.issuperset(further.names):
-                    raise
-                deciding.update(further.names)
-
-    module = module_type(settings.target)(feeds, choose)
-    module._overridable = _overridable(source, feeds)
-    return module

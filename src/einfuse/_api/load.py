@@ -12,7 +12,7 @@ from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError, UnsupportedError
 from einfuse._base.limits import MOST_THREADS
 from einfuse._expr.memo import compiling
-from einfuse._host.executable import runnable
+from einfuse._host.executable import executable_for
 from einfuse._host.fleet import best_for_host, unpacked
 from einfuse._host.ir import HostProgram
 from einfuse._host.saved.file import read_module
@@ -50,7 +50,7 @@ def with_threads(program: HostProgram, threads: int | None) -> HostProgram:
 
 
 def module_of(program: HostProgram | Plan, weights: Array) -> Module:
-    return module_type(program.target)(program.feeds, runnable(program, weights))
+    return module_type(program.target)(program.feeds, executable_for(program, weights))
 
 
 def module_of_fleet(programs: Sequence[HostProgram], stored: Array) -> Module:

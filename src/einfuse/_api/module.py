@@ -13,7 +13,7 @@ from typing import Any, Self
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import Error, InputError, MayBroadcast
 from einfuse._base.origins import source_lines, with_names
-from einfuse._host.executable import Executable, runnable
+from einfuse._host.executable import Executable, executable_for
 from einfuse._host.ir import HostProgram, ReadSize
 from einfuse._host.saved.file import parts_of, write_module
 from einfuse._runtime.feeds import converted
@@ -205,7 +205,7 @@ class Module:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         if self._executable:
-            twin._adopt(runnable(self._executable.plan, self._executable.weights))
+            twin._adopt(executable_for(self._executable.plan, self._executable.weights))
         return twin
 
     def __deepcopy__(self, _: object) -> Self:

@@ -1,6 +1,7 @@
 """Every refusal is an `Error`. The subclass says whose fault it is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -42,3 +43,13 @@ class NeedsValues(UnsupportedError):
     def __init__(self, message: str, names: Iterable[str] = (), inputs: Iterable[tuple[str, Any, Any]] = ()) -> None:
         super().__init__(message)
         self.names, self.inputs = tuple(names), tuple(inputs)
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Puts its name before the message of any refusal."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{culprit}: {error}",)
+        raise

@@ -12,13 +12,12 @@ import numpy as np
 
 from einfuse._cli.bench import TURNS
 from einfuse._cli.subject import Report, Subject
-from einfuse._cli.terminal import amount, counted, duration, print_table
+from einfuse._cli.terminal import amount, counted, duration, print_table, shortened
 from einfuse._runtime import peaks
 from einfuse._runtime.timing import account
 
 _TRAFFIC_SIZES = [1 << bits for bits in range(14, 29, 2)]
 _PROBE_SECONDS = 0.005
-_NODES_SHOWN = 48  # characters
 
 
 def measure(subject: Subject, seconds: float) -> Report:
@@ -78,7 +77,7 @@ def show(report: Report, top: int) -> None:
                 "-" if kernel[key] is None else f"{kernel[key]:.0%}"
                 for key in ("share_of_fma_peak", "share_of_bandwidth")
             ),
-            nodes if len(nodes := ", ".join(kernel["nodes"])) <= _NODES_SHOWN else nodes[: _NODES_SHOWN - 3] + "...",
+            shortened(", ".join(kernel["nodes"])),
         ]
         for kernel in kernels[:top]
     ]

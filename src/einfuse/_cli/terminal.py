@@ -49,6 +49,10 @@ def amount(number: float, unit: str) -> str:
     return f"{number:.0f} {unit}"
 
 
+def shortened(text: str, most: int = 48) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 

@@ -12,14 +12,13 @@ from rich import progress
 from rich.console import Console
 
 from einfuse._base.errors import InputError, UnsupportedError
-from einfuse._cli.terminal import counted, duration, plain, print_table
+from einfuse._cli.terminal import counted, duration, plain, print_table, shortened
 
 if TYPE_CHECKING:
     from einfuse._search.tuner import TuningResult, Watcher
 
 _SECONDS_A_LINE = 10
 _KERNELS_SHOWN = 20
-_NODES_SHOWN = 48  # characters
 _PLOT_FORMATS = (".pdf", ".png", ".svg")
 
 
@@ -48,8 +47,7 @@ def live_progress(seconds: float) -> Iterator["Watcher"]:
 
 def show(result: "TuningResult", records: Path) -> None:
     def row(name: str, uses: str, trials: int, before: float, after: float) -> list[str]:
-        name = name if len(name) <= _NODES_SHOWN else name[: _NODES_SHOWN - 3] + "..."
-        return [name, uses, str(trials), duration(before), duration(after), f"{before / after:.2f}x"]
+        return [shortened(name), uses, str(trials), duration(before), duration(after), f"{before / after:.2f}x"]
 
     shown = result.kernels[:_KERNELS_SHOWN]
     rows = [row(", ".join(x.nodes), str(x.uses), x.trials, x.default_seconds, x.tuned_seconds) for x in shown]

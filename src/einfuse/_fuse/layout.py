@@ -102,7 +102,7 @@ class Layouts:
         return order
 
     def reduction_order(self, stage: Stage, column: Axis | None) -> list[Axis]:
-        """A contraction's innermost steps are unrolled. Those of a window would share loads, and spill its totals."""
+        """A contraction's innermost steps are unrolled. A window's would share loads, and spill accumulators."""
         order = self.by_memory(stage, stage.reduce_axes, column)
         if column is not None and len(order) > 1 and order[-1].extent.hi <= _LONGEST_WINDOW:
             subscripts = [index for read in stage.reads for index in read.indices if order[-1] in index.vars]

@@ -54,7 +54,7 @@ class Trace:
             self.timings += sorted(moved, key=lambda timing: timing[2])
 
 
-def runnable(program: HostProgram | Plan, weights: Array) -> "Executable":
+def executable_for(program: HostProgram | Plan, weights: Array) -> "Executable":
     if not isinstance(program.target, Gpu):
         return Executable(program, weights)
     from einfuse._host.on_device import GpuExecutable
@@ -78,7 +78,7 @@ class Executable:
         if timings is not None:
             timings += (trace := self.trace(feeds)).timings
             return trace.results
-        try:
+        try:  # as `_workspace`, whose generator would be much of a tiny kernel's time
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._open()

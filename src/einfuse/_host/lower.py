@@ -18,7 +18,7 @@ from einfuse._expr.index import Index, Size
 from einfuse._host import ir
 from einfuse._host.arithmetic import Arithmetic
 from einfuse._runtime.native import library, records
-from einfuse._runtime.native.compiler import Unit
+from einfuse._runtime.native.compiler import TranslationUnit
 from einfuse._runtime.native.language import Symbol
 from einfuse._runtime.plan import Plan
 from einfuse._target.cpu import Target
@@ -51,7 +51,9 @@ def guard_statuses(program: ir.HostProgram) -> dict[Guard, int]:
     return dict(zip(program.all_guards, itertools.count(records.Status.BAD_SIZES + 1), strict=False))
 
 
-def lower(program: ir.HostProgram, unit: Unit, prefix: str = "", statuses: Mapping[Guard, int] | None = None) -> None:
+def lower(
+    program: ir.HostProgram, unit: TranslationUnit, prefix: str = "", statuses: Mapping[Guard, int] | None = None
+) -> None:
     lowering = _Lowering(program, prefix, statuses or guard_statuses(program))
     model = lowering.model()
     unit.define_text("\n".join(lowering.functions), library.FOR_DRIVERS, prefix)

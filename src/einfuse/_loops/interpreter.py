@@ -215,7 +215,7 @@ class _Machine:
                 ]
             for place, operand in enumerate(product.b):
                 b[:, warp, k + place * 8, group] = [x.astype(np.float32) for x in self._value(operand)]
-        for place, total in enumerate(product.totals):
+        for place, total in enumerate(product.accumulators):
             rows, columns = a[:, warp, group + place // 2 * 8], b.swapaxes(2, 3)[:, warp, 2 * member + place % 2]
             before, undefined = self._load(total), (rows[1] + columns[1]).any(axis=1)
             self._store(total, _Value(before.data + (rows[0] * columns[0]).sum(axis=1), before.undefined | undefined))

@@ -215,13 +215,13 @@ class Barrier:
 
 @dataclass(frozen=True)
 class WarpProduct:
-    """A warp adds a product of 16 x 16 by 16 x 8 halves to its totals. Each operand is two values, along `PAIR`.
+    """A warp adds a product of 16 x 16 by 16 x 8 halves to its accumulators. Each operand is two values, along `PAIR`.
 
     With `g, t = divmod(thread, 4)` and `k = 2 * t + PAIR`, a thread gives `a[g, k], a[g + 8, k], a[g, k + 8],
     a[g + 8, k + 8]` and `b[k, g], b[k + 8, g]`. It holds the columns `2 * t` and `2 * t + 1` of rows `g` and `g + 8`.
     """
 
-    totals: tuple[Load, ...]
+    accumulators: tuple[Load, ...]
     a: tuple[Expr, ...]
     b: tuple[Expr, ...]
 
@@ -337,8 +337,8 @@ def parts_of(statement: Statement) -> Iterator[Expr | Index]:
             yield condition
         case TileMove(_, place, stride):
             yield from (place, stride)
-        case WarpProduct(totals, a, b):
-            yield from (*totals, *a, *b)
+        case WarpProduct(accumulators, a, b):
+            yield from (*accumulators, *a, *b)
 
 
 def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
@@ -365,8 +365,8 @@ def _lines(body: Sequence[Statement], depth: int) -> Iterator[str]:
                 text = f"tile{total} += {unit}(tile{a}, tile{b})"
             case Barrier():
                 text = "barrier"
-            case WarpProduct(totals, a, b):
-                text = f"{list(totals)} += {list(a)} @ {list(b)}"
+            case WarpProduct(accumulators, a, b):
+                text = f"{list(accumulators)} += {list(a)} @ {list(b)}"
         yield "  " * depth + text
         if isinstance(statement, _NESTING):
             yield from _lines(statement.body, depth + 1)

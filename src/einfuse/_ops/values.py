@@ -9,10 +9,12 @@ from fractions import Fraction
 import numpy as np
 
 from einfuse._base.dtypes import Array, DType
-from einfuse._base.errors import UnsupportedError
+from einfuse._base.errors import ProgramError, UnsupportedError
 from einfuse._expr import build
 from einfuse._expr.index import Index, as_index, ceil_div, maximum, minimum
 from einfuse._expr.scalar import Const, Expr, IndexValue, NonNeg, Op, When, postorder, reads_in
+from einfuse._ops import scalars
+from einfuse._ops.broadcast import elementwise
 from einfuse._ops.builder import Builder, is_positive
 from einfuse._tensor.elements import Elements
 from einfuse._tensor.ir import Constant, Input, Stage, Tensor, ancestors, tensor_of
@@ -151,6 +153,18 @@ def uniform(tensor: Tensor) -> Const | None:
         return None
     bits = tensor.array.view(f"u{tensor.dtype.bytes}")
     return build.const(tensor.array.flat[0], tensor.dtype) if (bits == bits.flat[0]).all() else None
+
+
+def power(g: Builder, base: Tensor, exponent: Tensor) -> Tensor:
+    """An exponent that is the same everywhere is taken as a number, which most often makes the power a product."""
+    same = uniform(exponent)
+    return elementwise(g, "pow", lambda x, y: scalars.power(x, same or y), base, exponent)
+
+
+def single(tensor: Tensor, what: str) -> Tensor:
+    if tensor.size.value != 1:
+        raise ProgramError(f"{what} must hold one element, but its shape is {list(tensor.shape)}")
+    return tensor
 
 
 def _needs_pinning(value: object) -> UnsupportedError:

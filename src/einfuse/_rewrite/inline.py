@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from einfuse._expr.index import Axis, FloorDiv, Index
 from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, Op, Read, When, postorder, reads_in
-from einfuse._rewrite.rewriter import Form, Rewriter
+from einfuse._rewrite.rewriter import CHEAP, Form, Rewriter
 from einfuse._tensor.contraction import contraction_of
 from einfuse._tensor.ir import Program, Stage, Tensor, tensor_of
 from einfuse._tensor.patterns import (
@@ -23,7 +23,6 @@ from einfuse._tensor.patterns import (
     switch_axes,
 )
 
-_CHEAP = 3  # instructions that cost less than a store and a load
 _MOST_COPIES = 8  # of one body, in all its readers
 _MOST_PIECES = 64  # of a concatenation
 _MOST_NODES, _MOST_INSTRUCTIONS = 400, 1500  # these keep compile time linear in the length of a chain
@@ -127,7 +126,7 @@ def _should_inline(stage: Tensor, chain: _Chain, uses: list[_Use]) -> bool:
     if not any(_repeats(stage, use) for use in uses) and _covers_once(stage, uses):
         return True
     repeats = any(_repeats(stage, use) for use in uses)
-    return chain.cost <= _CHEAP - repeats and chain.streams <= 1
+    return chain.cost <= CHEAP - repeats and chain.streams <= 1
 
 
 def _covers_once(stage: Tensor, uses: list[_Use]) -> bool:

@@ -33,7 +33,7 @@ from einfuse._tensor.patterns import axes_in, instructions, points
 from einfuse._tensor.provenance import derived
 
 _SMALL_CONSTANT = 1 << 16  # up to this many elements, a folded constant may outgrow its operands
-_CHEAP = 3  # instructions that cost less than a store and a load
+CHEAP = 3  # instructions that cost less than a store and a load
 _LONGEST_FOLD = 1 << 27  # the interpreter is too slow for more points
 
 
@@ -100,7 +100,7 @@ class Rewriter:
     def keep(self, stage: Stage) -> Form:
         """The stage as a stage of the new program."""
         # A cheap result that ignores an axis is better left whole than computed small and then spread.
-        is_whole = stage in self._results and stage.reducer is None and instructions(stage.body) <= _CHEAP
+        is_whole = stage in self._results and stage.reducer is None and instructions(stage.body) <= CHEAP
         return Form(stage.axes, self.define(stage, shrink=not is_whole))
 
     @staticmethod

@@ -20,7 +20,7 @@ from einfuse._runtime import systems
 from einfuse._runtime.linker import Library, linking
 from einfuse._runtime.native import launch, library, pool, python
 from einfuse._runtime.native.compiler import Native, symbol_of
-from einfuse._runtime.native.language import fields_of, linkages
+from einfuse._runtime.native.language import annotations_of, linkages
 from einfuse._runtime.native.records import Context
 from einfuse._target.host import host_target
 
@@ -34,7 +34,9 @@ _codes: dict[str, bytes] = {}
 
 @functools.cache
 def _structure(record: type) -> Any:
-    return type(record.__name__, (ctypes.Structure,), {"_fields_": [(x, ctypes.c_int64) for x in fields_of(record)]})
+    return type(
+        record.__name__, (ctypes.Structure,), {"_fields_": [(x, ctypes.c_int64) for x in annotations_of(record)]}
+    )
 
 
 def view(record: type, address: int, place: int = 0) -> Any:

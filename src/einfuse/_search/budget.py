@@ -14,7 +14,7 @@ import numpy as np
 from einfuse._base.dtypes import Array
 from einfuse._base.precision import Precision, error_between
 from einfuse._build.tuning import Question
-from einfuse._host.executable import runnable
+from einfuse._host.executable import executable_for
 from einfuse._search.builds import Builder, Built, Graph
 from einfuse._search.machine import Machines
 from einfuse._search.race import Feeds, Times, race
@@ -94,7 +94,7 @@ def spend(
 
 
 def _outputs(built: Built, samples: Sequence[Feeds]) -> list[list[Array]]:
-    model = runnable(*built)
+    model = executable_for(*built)
     return [model.run(feeds) for feeds in samples]
 
 

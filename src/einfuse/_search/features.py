@@ -5,17 +5,12 @@ The first is a rough estimate of its time. The last are counts of `EVENTS`, for 
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass
 from math import log2, prod
 from typing import NamedTuple
 
-from einfuse._backends.script import address_of
-from einfuse._expr.index import Atom, Axis, FloorDiv, Index, Mod
-from einfuse._expr.scalar import Read
 from einfuse._schedule.nest import Block, Kind, Nest
+from einfuse._search.accesses import LINE, SCATTERED, Access, Box, Work, work_of
 from einfuse._search.task import Task
-from einfuse._tensor.ir import Stage, indices_of, tensor_of
-from einfuse._tensor.patterns import has_conditions, instructions
 
 VERSION = 2  # stored with the features in records; raise it when their meaning changes
 _BLOCKS_DESCRIBED, _FEATURES_A_BLOCK = 2, 28
@@ -31,87 +26,17 @@ EVENTS = (
 )  # fmt: skip
 COUNT = _OVERALL + _BLOCKS_DESCRIBED * _FEATURES_A_BLOCK + len(EVENTS)
 _CHUNKS = 6  # in which a thread takes its tasks
-_STREAMS = 24  # that a hardware prefetcher follows
 _ENOUGH_STREAMS = 4  # to keep the memory busy
 _DECODED = 1500  # instructions that a core keeps decoded
-_LINE = 64
-_SCATTERED = 1 << 20
 _CYCLES_A_LAUNCH = 1500
 
 Events = dict[str, float]
-Box = list[int]  # a length for each axis of a stage
 
 
 def outline(features: list[float]) -> tuple[int, ...]:
     """The same for schedules that are described nearly alike, and so will most likely take the same time."""
     main = features[_OVERALL + 2 : _OVERALL + _FEATURES_A_BLOCK - 2]
     return round(features[0] * 8), round(features[2] / 2), *map(round, main)
-
-
-class _Term(NamedTuple):
-    """`(axis // divisor % modulus) * scale`, in a subscript."""
-
-    axis: int
-    scale: int
-    divisor: int
-    modulus: int
-
-
-@dataclass(frozen=True, eq=False)
-class _Access:
-    source: str
-    bytes: int
-    subscripts: tuple[tuple[_Term, ...], ...]
-    axes: frozenset[int]
-    address: tuple[_Term, ...]  # by rising scale
-
-    def runs(self, box: Box) -> tuple[int, int]:
-        """How many separate runs of memory the box touches, and the bytes of each."""
-        count, length = 1, 1
-        for axis, scale, divisor, modulus in self.address:
-            steps = min(-(-box[axis] // divisor), modulus)
-            if scale * self.bytes <= length * self.bytes + _LINE:
-                length += scale * (steps - 1)
-            else:
-                count *= steps
-        return count, length * self.bytes
-
-    def streamed(self, boxes: list[Box]) -> int:
-        """The bytes that it reads in a row, while it has few enough runs for the prefetcher to follow."""
-        return next((size for count, size in map(self.runs, boxes) if count <= _STREAMS), _LINE)
-
-    def reach(self, box: Box) -> list[int]:
-        """How many values each subscript spans over the box."""
-        return [
-            1 + sum(scale * (min(-(-box[axis] // divisor), modulus) - 1) for axis, scale, divisor, modulus in terms)
-            for terms in self.subscripts
-        ]
-
-    def footprint(self, box: Box) -> int:
-        """In bytes of whole cache lines."""
-        elements = min(prod(self.reach(box)), prod(box[axis] for axis in self.axes))
-        run = max(
-            (box[x.axis] for terms in self.subscripts[-1:] for x in terms if x.scale == x.divisor == 1), default=1
-        )
-        return elements * max(self.bytes, _LINE // run if len(self.subscripts) == 1 else 0)
-
-    def stride(self, axis: int, width: int) -> int:
-        """Between the lanes of a vector of `width` along the axis."""
-        stride = 0
-        for place, terms in enumerate(reversed(self.subscripts)):
-            for term in (term for term in terms if term.axis == axis and term.divisor % width):
-                plain = not place and term.divisor == 1 and (term.modulus == _SCATTERED or term.modulus % width == 0)
-                stride += term.scale if plain else _SCATTERED
-        return stride
-
-
-class _Work(NamedTuple):
-    """A stage's reads, its store as one more access, and the cost of its body."""
-
-    reads: list[_Access]
-    store: _Access
-    instructions: int
-    conditions: bool
 
 
 class _Levels(NamedTuple):
@@ -125,7 +50,7 @@ class _Levels(NamedTuple):
 class Describer:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self._work = functools.lru_cache(4096)(self._work_of)
+        self._work = functools.lru_cache(4096)(functools.partial(work_of, task))
 
     def __call__(self, nest: Nest) -> list[float]:
         task, levels = self.task, dict[str, _Levels]()
@@ -180,33 +105,6 @@ class Describer:
                 share = [max(n // threads, m) for n, m in zip(whole, each, strict=True)]
                 events["shared line"] += self._work(block.stage).store.runs(share)[0]
 
-    def _work_of(self, stage: Stage) -> _Work:
-        def terms(index: Index, scale: int = 1, divisor: int = 1, modulus: int = _SCATTERED) -> list[_Term]:
-            found: list[_Term] = []
-            for atoms, times in index.terms:
-                moving = [atom for atom in atoms if any(isinstance(var, Axis) for var in atom.vars)]
-                fixed = prod(self.task.value(atom.index) for atom in atoms if atom not in moving and not atom.lookups)
-                found += [x for atom in moving for x in of_atom(atom, scale * abs(times) * fixed, divisor, modulus)]
-            return found
-
-        def of_atom(atom: Atom, scale: int, divisor: int, modulus: int) -> list[_Term]:
-            if isinstance(atom, FloorDiv | Mod) and not atom.lookups:
-                number = max(self.task.value(atom.b), 1)
-                return terms(
-                    atom.a, scale, *((divisor, number) if isinstance(atom, Mod) else (divisor * number, modulus))
-                )
-            axes = [stage.all_axes.index(var) for var in atom.vars if isinstance(var, Axis)]
-            return [_Term(axis, scale, divisor, modulus) for axis in sorted(axes)]
-
-        def access(read: Read) -> _Access:
-            subscripts = tuple(tuple(terms(index)) for index in read.indices)
-            axes = frozenset(term.axis for found in subscripts for term in found)
-            address = tuple(sorted(terms(address_of(read)), key=lambda term: term.scale))
-            return _Access(tensor_of(read).name, read.dtype.bytes, subscripts, axes, address)
-
-        store = access(Read(stage, indices_of(stage.axes)))
-        return _Work(list(map(access, stage.reads)), store, instructions(stage.body), has_conditions(stage.body))
-
     def _levels(self, nest: Nest, block: Block, known: dict[str, _Levels]) -> _Levels:
         whole, rank = self.task.extents(block.stage), block.stage.rank
         trips, boxes = list[int](), [whole]
@@ -218,7 +116,7 @@ class Describer:
             for depth in range(len(trips) + 1):
                 spans = [read.reach(reader.boxes[depth]) for reader, read in reads if read.source == block.name]
                 if block.follows:
-                    spans = [[_SCATTERED if lead is None else host.boxes[depth][lead] for lead in block.follows]]
+                    spans = [[SCATTERED if lead is None else host.boxes[depth][lead] for lead in block.follows]]
                 lengths = map(max, zip(*spans or [whole[:rank]], strict=True))
                 boxes.append([*map(min, lengths, whole), *whole[rank:]])
         own = len(trips)
@@ -242,7 +140,7 @@ class Describer:
         filled = width / -(-width // lanes)
         vectors = prod(tile) / filled
 
-        def transfers(access: _Access) -> float:
+        def transfers(access: Access) -> float:
             count = min(prod(tile[axis] for axis in access.axes), prod(access.reach(tile)))
             if vector is None or vector not in access.axes:
                 return count
@@ -250,18 +148,18 @@ class Describer:
             return count / filled * (max(stride, 1) if stride <= 4 else 2 * filled)
 
         loads, stores = sum(map(transfers, work.reads)), transfers(work.store)
-        # Totals stay in registers across the innermost loops that reduce or are expanded.
+        # Accumulators stay in registers across the innermost loops that reduce or are expanded.
         run = len(loops)
         while run and (block.reduces(loops[run - 1]) or loops[run - 1].is_expanded):
             run -= 1
         across = vector is not None and vector >= block.stage.rank
         held, terms = boxes[run][: block.stage.rank], prod(boxes[run][block.stage.rank :])
-        totals = prod(held) * (width if across else 1) / filled if block.stage.reducer else 0
-        spilled = max(totals + min(width / filled, 3) + 1 - target.registers, 0) if totals else 0
+        accumulators = prod(held) * (width if across else 1) / filled if block.stage.reducer else 0
+        spilled = max(accumulators + min(width / filled, 3) + 1 - target.registers, 0) if accumulators else 0
         step = max(vectors * max(work.instructions, 1) / target.fma_rate, loads / target.load_rate) + 0.1 * loads
-        if totals:
-            step = max(step, vectors / totals * target.fma_latency) + 2 * spilled * vectors / totals
-            step += (10 + 3 * totals + 10 * across * prod(held)) * prod(tile) / prod(boxes[run])
+        if accumulators:
+            step = max(step, vectors / accumulators * target.fma_latency) + 2 * spilled * vectors / accumulators
+            step += (10 + 3 * accumulators + 10 * across * prod(held)) * prod(tile) / prod(boxes[run])
         else:
             step = max(step, stores)
         length = trips[inner - 1] if inner else 1
@@ -277,24 +175,30 @@ class Describer:
         each = max(computing, moving) + 0.3 * min(computing, moving)
         features = [computing * 1000, moving * 1000, l1 / points * 1000, l2 / points * 1000, l1_held, l2_held]
         features += [points / prod(self.task.extents(block.stage)) * 10, uneven * 100, tails, width, filled, across]
-        features += [vectors, loads / vectors * 100, totals, spilled, terms, length, work.instructions]
+        features += [vectors, loads / vectors * 100, accumulators, spilled, terms, length, work.instructions]
         rows = [prod(tile[x] for x in read.axes if x != vector and x < block.stage.rank) for read in work.reads]
         features += [len(block.hints), max(rows, default=0), prod(tile[block.stage.rank :]), block.site is not None]
         features += [prod(boxes[0][: block.stage.rank]), code]
         steps, issued = points / prod(tile), vectors * max(work.instructions, 1)
-        kind = "instruction of a long body" if work.instructions > 8 else "product" if totals else "simple instruction"
+        kind = (
+            "instruction of a long body"
+            if work.instructions > 8
+            else "product"
+            if accumulators
+            else "simple instruction"
+        )
         counts = defaultdict[str, float](float, {kind: issued, "iteration": 1, "loop": 1 / length})
-        for access in [*work.reads, *[work.store] * (not totals)]:
+        for access in [*work.reads, *[work.store] * (not accumulators)]:
             stride = access.stride(vector, width) if vector in access.axes and vector is not None else 0
             if access is work.store:
                 counts["store" if stride <= 1 else "scattered element"] += transfers(access)
             else:
                 names = "broadcast", "load", "strided load", "strided load", "strided load", "gathered element"
                 counts[names[min(stride, 5)]] += transfers(access)
-        if totals:
+        if accumulators:
             finishes = prod(tile) / prod(boxes[run])
-            counts["stall"] = max(vectors / totals * target.fma_latency - issued / target.fma_rate, 0)
-            counts["spill"], counts["total"] = spilled * vectors / totals, totals * finishes
+            counts["stall"] = max(vectors / accumulators * target.fma_latency - issued / target.fma_rate, 0)
+            counts["spill"], counts["total"] = spilled * vectors / accumulators, accumulators * finishes
             counts["sum across lanes"] = across * prod(held) * finishes
             if not across and vector is not None and work.store.stride(vector, width) > 1:
                 counts["scattered element"] += prod(held) * finishes
@@ -304,7 +208,7 @@ class Describer:
         counts["short tile"] = issued * (Kind.UNROLL in ragged)
         counts["misaligned vector"] = sum(
             transfers(access)
-            for access in [*work.reads, *[work.store] * (not totals)]
+            for access in [*work.reads, *[work.store] * (not accumulators)]
             if vector in access.axes and any(x.axis != vector and x.scale % lanes for x in access.address)
         )
         counts["condition"] = work.conditions * (1 + vectors)
@@ -316,7 +220,7 @@ class Describer:
             if any(term.scale * access.bytes % 1024 == 0 and boxes[run][term.axis] > 8 for term in access.address)
         )
         events = {name: count * steps for name, count in counts.items()}
-        runs = {x: max(x.streamed(levels.boxes[tiles.get(x.source, 0) :]), _LINE) for x in near | far}
+        runs = {x: max(x.streamed(levels.boxes[tiles.get(x.source, 0) :]), LINE) for x in near | far}
         events |= {"byte from L2": l1, "short run in L2": sum(size / runs[x] for x, size in near.items())}
         events |= {"byte from beyond": l2, "short run beyond": sum(size / runs[x] for x, size in far.items())}
         streams = sum(x.runs(tile)[0] for x in far) - 1  # each keeps only so many lines under way
@@ -326,13 +230,13 @@ class Describer:
 
     @staticmethod
     def _traffic(
-        levels: _Levels, work: _Work, tiles: dict[str, int], capacities: list[int]
-    ) -> list[tuple[dict[_Access, int], int]]:
+        levels: _Levels, work: Work, tiles: dict[str, int], capacities: list[int]
+    ) -> list[tuple[dict[Access, int], int]]:
         """For each cache, the bytes that each access brings in, and those of the outermost loop that fits it.
 
         `tiles` has the depth of each stage in scratch. Loops outside that use the same memory again.
         """
-        accesses, found = [*work.reads[:4], work.store], list[tuple[dict[_Access, int], int]]()
+        accesses, found = [*work.reads[:4], work.store], list[tuple[dict[Access, int], int]]()
         floors = [tiles.get(access.source, 0) for access in accesses]
 
         def footprints(depth: int) -> list[int]:

@@ -98,10 +98,10 @@ class _GpuSpace(Space):
             turns *= value(level.var.extent) if level.var and level.kind is not Kind.VIRTUAL_THREAD else 1
             inside += [entry for guest in level.guests for entry in self._stage(guest, launch, turns)]
         turns *= prod(axis.extent.hi for axis in placed.virtual)
-        totals = prod(axis.extent.hi for axis in accumulator_loops(placed)) if stage.reducer else 0
+        accumulators = prod(axis.extent.hi for axis in accumulator_loops(placed)) if stage.reducer else 0
         vector = placed.levels[-1].var if placed.levels and placed.levels[-1].kind is Kind.VECTOR else None
         width, barriers = vector.extent.hi if vector else 1, outer * (is_shared(placed.block) + bool(placed.across))
-        each = 1 + instructions(stage.body) / 2 + 4 * len(stage.reads) / max(totals, width) ** 0.5
+        each = 1 + instructions(stage.body) / 2 + 4 * len(stage.reads) / max(accumulators, width) ** 0.5
         cycles = -(-blocks // gpu.processors) * (turns * threads * each / _LANES + barriers * _CYCLES_A_BARRIER)
         across = prod(axis.extent.hi for axis in placed.across)
         features = [
@@ -109,7 +109,7 @@ class _GpuSpace(Space):
             threads,
             launch.threads[0].extent.hi if launch.threads else 1,
             turns,
-            totals,
+            accumulators,
             width,
             barriers,
         ]

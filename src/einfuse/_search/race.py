@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from einfuse._base.dtypes import Array
 from einfuse._base.errors import InputError
 from einfuse._expr.index import Var
-from einfuse._host.executable import Executable, runnable
+from einfuse._host.executable import Executable, executable_for
 from einfuse._host.samples import pick_sizes, random_feeds
 from einfuse._runtime.plan import Timings
 from einfuse._runtime.sizing import bind_sizes
@@ -57,7 +57,7 @@ class Times:
 
 def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float, is_rounded: bool = False) -> list[Times]:
     """A build `is_right` if it gives the outputs of the first, or nearly so if the model `is_rounded` to bfloat16."""
-    contestants = [runnable(*built) for built in builds]
+    contestants = [executable_for(*built) for built in builds]
     right = [True] * len(builds)
     runs: list[list[list[Timings]]] = [[[] for _ in samples] for _ in builds]
     for feeds in samples:
@@ -101,7 +101,7 @@ def sample_feeds(built: Built, given: Feeds | None) -> list[tuple[Feeds, dict[in
 
     They are those `given`, or moderate ones; then shorter and longer ones, with a larger batch if runs are short.
     """
-    model, plan = runnable(*built), built[0]
+    model, plan = executable_for(*built), built[0]
     usual = pick_sizes(plan) if given is None else bind_sizes(plan.feeds, [feed.shape for feed in given])
     first = list(random_feeds(plan.feeds, usual).values()) if given is None else given
     samples = [(first, _launched_sizes(model, first))]

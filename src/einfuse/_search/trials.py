@@ -13,7 +13,7 @@ from einfuse._build.kernels import Compiled, Steps, compile_kernel
 from einfuse._build.link import link_program
 from einfuse._expr.index import Var
 from einfuse._fuse.extract import Instance
-from einfuse._host.executable import Executable, runnable
+from einfuse._host.executable import Executable, executable_for
 from einfuse._runtime.memory import allocate
 from einfuse._search.flush import flush
 from einfuse._search.reference import agree, matches_reference
@@ -76,7 +76,7 @@ class _Rig:
     def link(self, compiled: Sequence[Compiled]) -> Executable:
         task = self.task
         built = link_program(self._program, [self._instance], {task.kernel: compiled}, task.target, task.threads)
-        executable = runnable(*built)
+        executable = executable_for(*built)
         executable.prepare(self.feeds)
         return executable
 

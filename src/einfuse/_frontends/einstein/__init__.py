@@ -10,8 +10,6 @@ from einfuse._frontends.einstein.syntax import split_statements
 from einfuse._frontends.einstein.wrapper import evaluate_wrapper
 from einfuse._tensor.ir import Input, Output, Program, Scatter, Stage, Tensor, ancestors
 
-__all__ = ["parse", "statements"]
-
 
 def parse(text: str, shapes: Mapping[str, Sequence[int]] | None = None) -> Program:
     """A whole `- einstein_v2(...)` program. `shapes` pins the named sizes of the inputs that it lists."""
@@ -27,12 +25,6 @@ def parse(text: str, shapes: Mapping[str, Sequence[int]] | None = None) -> Progr
     guards = tuple(dict.fromkeys(guard for tensor in needed for guard in guards_of.get(tensor, ())))
     outputs = tuple(Output(name, results[name].shape, results[name]) for name in names)
     return Program(_inputs_needed(inputs.values(), needed, guards), outputs, guards)
-
-
-def statements(text: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], list[Guard]]:
-    """Bare statements over existing tensors: their results, the last statement's last, and the guards they need."""
-    results, guards_of = _define_all(text, tensors, sizes_in(tensors.values()))
-    return results, list(dict.fromkeys(guard for guards in guards_of.values() for guard in guards))
 
 
 def _define_all(

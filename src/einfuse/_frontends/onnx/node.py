@@ -19,7 +19,7 @@ from einfuse._frontends.onnx.extensions import EARLY, ONLY_DEFAULTS, extension_s
 from einfuse._frontends.onnx.files import array_of
 from einfuse._frontends.onnx.kinds import Coded, Container, type_of
 from einfuse._ops.builder import Builder
-from einfuse._ops.values import Values
+from einfuse._ops.values import Values, single
 from einfuse._tensor.ir import Tensor
 
 _T = TypeVar("_T")
@@ -158,10 +158,7 @@ class Node:
         return [tensor for tensor in self.inputs if tensor is not None]
 
     def _single(self, place: int) -> Tensor:
-        tensor = self.input(place)
-        if tensor.size.value != 1:
-            raise ProgramError(f"input {place} must hold one element, but its shape is {list(tensor.shape)}")
-        return tensor
+        return single(self.input(place), f"input {place}")
 
     def scalar(self, place: int) -> Expr:
         """The one element of an input, read when the model runs."""

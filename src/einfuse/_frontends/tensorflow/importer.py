@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from einfuse._base.dtypes import Array
-from einfuse._base.errors import Error, NeedsValues, ProgramError, UnsupportedError
+from einfuse._base.errors import NeedsValues, ProgramError, UnsupportedError, blaming
 from einfuse._frontends.tensorflow import control, converters  # noqa: F401
 from einfuse._frontends.tensorflow.files import read_graph
 from einfuse._frontends.tensorflow.graphs import Edge, Graph, label, on_demand
@@ -60,10 +60,8 @@ def load(path: Path, shapes: Mapping[str, Sequence[int]], values: Mapping[str, A
 @contextmanager
 def _blaming(node: Any) -> Iterator[None]:
     try:
-        yield
-    except Error as error:
-        error.args = (f"{label(node)}: {error}",)
-        raise
+        with blaming(label(node)):
+            yield
     except (TypeError, ValueError, LookupError, AttributeError) as error:  # no schema is at hand to check nodes against
         raise ProgramError(f"{label(node)}: its inputs or attributes are malformed ({error})") from error
 

@@ -10,7 +10,7 @@ from einfuse._expr.index import Index
 from einfuse._expr.scalar import Expr
 from einfuse._frontends.tensorflow.files import dtype_of
 from einfuse._ops.builder import Builder
-from einfuse._ops.values import Values
+from einfuse._ops.values import Values, single
 from einfuse._tensor.ir import Tensor
 
 _T = TypeVar("_T")
@@ -82,10 +82,7 @@ class Node:
         return [self.input(place) for place in range(max(len(self.inputs), 1))]
 
     def _single(self, place: int) -> Tensor:
-        tensor = self.input(place)
-        if tensor.size.value != 1:
-            raise ProgramError(f"input {place} must hold one element, but its shape is {list(tensor.shape)}")
-        return tensor
+        return single(self.input(place), f"input {place}")
 
     def scalar(self, place: int) -> Expr:
         """The one element of an input, read when the graph runs."""

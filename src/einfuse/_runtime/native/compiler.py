@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from einfuse._base.errors import CompilerError
 from einfuse._runtime.native import language
-from einfuse._runtime.native.language import WORD, Int32, Linkage, Record, Row, Symbol, fields_of, linkages
+from einfuse._runtime.native.language import WORD, Int32, Linkage, Record, Row, Symbol, annotations_of, linkages
 
 Native = Callable[..., Any]
 
@@ -34,7 +34,7 @@ def symbol_of(function: Native) -> str:
     return f"einfuse.{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
 
-class Unit:
+class TranslationUnit:
     """One module of LLVM IR. Native functions that it uses are only declared, until `define_callees`.
 
     `convention` is that of the system's functions, where it is not the one that the triple implies.
@@ -118,7 +118,7 @@ class Unit:
         return self.convention if linkages[function] in (Linkage.ENTRY, Linkage.FOREIGN) else ""
 
     def _head(self, function: Native, symbol: str) -> str:
-        *parameters, (_, result) = _hints(function).items()
+        *parameters, (_, result) = annotations_of(function).items()
         listed = ", ".join(f"{_width(hint)} %{name}" for name, hint in parameters)
         return f"{self.convention_of(function)} {_width(result)} @{symbol}({listed})"
 
@@ -126,11 +126,6 @@ class Unit:
 @functools.cache
 def _definitions_in(file: str) -> dict[str, ast.FunctionDef]:
     return {x.name: x for x in ast.parse(Path(file).read_bytes()).body if isinstance(x, ast.FunctionDef)}
-
-
-@functools.cache
-def _hints(function: Native) -> dict[str, Any]:
-    return typing.get_type_hints(function, include_extras=True)
 
 
 def _width(hint: Any) -> str:
@@ -148,7 +143,7 @@ def _is_record(hint: Any) -> bool:
 class _Function:
     """Each variable is a slot on the stack, which LLVM then puts in a register."""
 
-    def __init__(self, unit: Unit, tree: ast.FunctionDef, scope: Mapping[str, Any]) -> None:
+    def __init__(self, unit: TranslationUnit, tree: ast.FunctionDef, scope: Mapping[str, Any]) -> None:
         self._unit, self._tree, self._scope = unit, tree, scope
         self._lines, self._slots, self._numbers = list[str](), list[str](), itertools.count()
         self._variables: dict[str, _Value] = {}
@@ -266,7 +261,7 @@ class _Function:
                 return self._variables[name]
             case ast.Attribute(owner, name):
                 base = self._value(owner)
-                fields = fields_of(base.type)
+                fields = annotations_of(base.type)
                 hint, offset = fields[name], str(WORD * list(fields).index(name))
             case ast.Subscript(row, place):
                 base = self._value(row)
@@ -338,7 +333,7 @@ class _Function:
         if function not in linkages:
             return None
         convention, symbol = self._unit.convention_of(function), self._unit.use(function)
-        return self._call(convention, f"@{symbol}", arguments, list(_hints(function).values()))
+        return self._call(convention, f"@{symbol}", arguments, list(annotations_of(function).values()))
 
     def _intrinsic(self, node: ast.Call) -> _Value:
         function, (first, *others) = self._constant(node.func), node.args

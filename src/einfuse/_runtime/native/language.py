@@ -24,12 +24,13 @@ class Record:
 
     def __init__(self, **fields: Any) -> None:
         kind: type = type(self)
-        vars(self).update(dict.fromkeys(fields_of(kind), 0), **fields)
+        vars(self).update(dict.fromkeys(annotations_of(kind), 0), **fields)
 
 
 @functools.cache
-def fields_of(record: type) -> dict[str, Any]:
-    return typing.get_type_hints(record, include_extras=True)
+def annotations_of(owner: Callable[..., Any]) -> dict[str, Any]:
+    """The fields of a record, or the parameters and then the result of a function."""
+    return typing.get_type_hints(owner, include_extras=True)
 
 
 class Row(Generic[T]):
@@ -87,7 +88,7 @@ def _intrinsic(*_: Any) -> Any:
 
 
 def size_of(record: type) -> int:
-    return WORD * len(fields_of(record))
+    return WORD * len(annotations_of(record))
 
 
 def address_of(place: object) -> int:

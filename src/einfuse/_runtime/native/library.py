@@ -10,7 +10,7 @@ import xxhash
 from einfuse._base import limits, machine_code
 from einfuse._runtime import systems
 from einfuse._runtime.native import arithmetic, context, language, launch, processors, records, tensors
-from einfuse._runtime.native.compiler import Unit
+from einfuse._runtime.native.compiler import TranslationUnit
 
 # The names that a generated driver may use.
 _FOR_DRIVERS: tuple[Any, ...] = (
@@ -36,11 +36,11 @@ def baseline(triple: str) -> str:
     return "x86-64" if triple.startswith("x86_64") else "generic"
 
 
-def unit_for(triple: str, system: str = "") -> Unit:
-    return Unit(f'"target-cpu"="{baseline(triple)}"', "win64cc" if system == "windows" else "")
+def unit_for(triple: str, system: str = "") -> TranslationUnit:
+    return TranslationUnit(f'"target-cpu"="{baseline(triple)}"', "win64cc" if system == "windows" else "")
 
 
-def completed(unit: Unit, triple: str, system: str) -> str:
+def completed(unit: TranslationUnit, triple: str, system: str) -> str:
     """The text of the unit, with all of the runtime that it needs."""
     instructions = processors.X86 if triple.startswith("x86_64") else processors.AARCH64
     unit.define_callees(vars(systems.system_named(system)) | instructions)

@@ -98,7 +98,7 @@ def _verify_launch(nest: Nest, placement: Placement, gpu: Gpu) -> None:
 
 
 def sums_in_place(placed: Placed) -> bool:
-    """Whether a thread's own copy of the stage has just one element for each iteration, and so can hold the totals."""
+    """Whether a thread's own copy of the stage has just one element for each iteration, and so can accumulate."""
     spatial = [x.var for x in placed.levels if x.var and not x.reduces]
     is_private = placed.block.is_in_scratch and not is_shared(placed.block) and not placed.block.alignments
     return is_private and prod(axis.extent.hi for axis in spatial) == _elements(placed)
@@ -109,10 +109,10 @@ def _private_bytes(placed: Placed) -> int:
     if virtual > _MOST_VIRTUAL_THREADS:
         raise ScheduleError(f"{block.name} has {virtual} virtual threads; the most is {_MOST_VIRTUAL_THREADS}")
     held = _elements(placed) * virtual if block.is_in_scratch and not is_shared(block) else 0
-    totals = prod(axis.extent.hi for axis in accumulator_loops(placed)) if block.stage.reducer else 0
-    if max(held, totals) * block.stage.dtype.bytes > _MOST_PRIVATE_BYTES:
+    accumulators = prod(axis.extent.hi for axis in accumulator_loops(placed)) if block.stage.reducer else 0
+    if max(held, accumulators) * block.stage.dtype.bytes > _MOST_PRIVATE_BYTES:
         raise ScheduleError(f"each thread would hold more than {_MOST_PRIVATE_BYTES} bytes of {block.name}; tile it")
-    return (held + totals * (not sums_in_place(placed))) * block.stage.dtype.bytes
+    return (held + accumulators * (not sums_in_place(placed))) * block.stage.dtype.bytes
 
 
 def _verify_doubled(nest: Nest, guest: Placed, level: Level) -> None:

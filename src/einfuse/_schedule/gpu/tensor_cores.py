@@ -1,4 +1,4 @@
-"""Checks that a tensorized stage spreads its totals over a warp as tensor cores do."""
+"""Checks that a tensorized stage spreads its accumulators over a warp as tensor cores do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -181,11 +181,11 @@ class _Emitter:
         operands = [*product.a, *product.b]
         low, high = ([self._expr(operand) for operand in operands] for _ in self._lanes(ir.PAIR, operands))
         inputs = ", ".join(f'"r"((u32){first} | (u32){second} << 16)' for first, second in zip(low, high, strict=True))
-        totals = ", ".join(f'"+f"({self._element(total)})' for total in product.totals)
+        accumulators = ", ".join(f'"+f"({self._element(total)})' for total in product.accumulators)
         kind = "f16" if operands[0].dtype is DType.FLOAT16 else "bf16"
         registers = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
         self._line(f'asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};"')
-        self._line(f"  : {totals} : {inputs});")
+        self._line(f"  : {accumulators} : {inputs});")
 
     def _expr(self, root: Expr) -> str:
         for node in postorder([root], lambda node: () if _is_vector(node) else node.children(), self._known):

@@ -1,8 +1,8 @@
 """Schedules a contraction inside the stage that finishes it.
 
     blocks, virtual threads, threads:
-        for each step of `depth` terms:  fetch both operands' tiles into shared memory;  totals += products
-        finish the totals
+        for each step of `depth` terms:  fetch both operands' tiles into shared memory;  accumulators += products
+        finish the accumulators
 
 Rows that are neighbouring axes become one, and so do the terms, which makes a convolution an implicit product.
 """
@@ -98,7 +98,7 @@ def _spread_over_threads(
 
 
 def _spread_over_warps(draft: GpuDraft, host: str, rows: list[int], tile: BlockTile, _: bool) -> tuple[list[str], Site]:
-    """As tensor cores hold their totals: a row for each quad of threads, and two columns for each of its members."""
+    """As tensor cores hold accumulators: a row for each quad of threads, and two columns for each of its members."""
     columns = draft.loop_names(host, [draft.stage(host).rank - 1])
     row = draft.cut(host, draft.loop_names(host, rows), tile.threads[0], tile.rows, WARP // QUAD)
     *column, pair = draft.cut(host, columns, tile.threads[1], tile.columns // 2, QUAD, 2)

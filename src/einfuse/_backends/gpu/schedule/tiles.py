@@ -18,7 +18,7 @@ _LONGEST_RUN = 4  # floats in one access
 
 @dataclass(frozen=True)
 class BlockTile:
-    """Each thread holds `rows` x `columns` totals. On tensor cores, `threads` counts warps of 8 x 4 threads."""
+    """Each thread holds `rows` x `columns` accumulators. On tensor cores, `threads` counts warps of 8 x 4 threads."""
 
     threads: Threads
     rows: int

@@ -12,7 +12,7 @@ from einfuse._ops import scalars
 from einfuse._ops.broadcast import apply, elementwise, elementwise_onto
 from einfuse._ops.builder import Builder
 from einfuse._ops.generators import full
-from einfuse._ops.values import uniform
+from einfuse._ops.values import power
 from einfuse._tensor.ir import Tensor
 
 _SAME_NAME = "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Expm1 Floor Log Log1p Max Min Mul Neg"
@@ -94,8 +94,7 @@ def _bit_shift(g: Builder, node: Node) -> Tensor:
 
 @converts("Pow")
 def _pow(g: Builder, node: Node) -> Tensor:
-    same = uniform(node.input(1))
-    return elementwise(g, "pow", lambda base, exponent: scalars.power(base, same or exponent), *node.operands)
+    return power(g, node.input(0), node.input(1))
 
 
 @converts("Gelu")

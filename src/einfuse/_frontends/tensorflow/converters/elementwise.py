@@ -15,7 +15,7 @@ from einfuse._ops.broadcast import cast, elementwise
 from einfuse._ops.builder import Builder
 from einfuse._ops.convolution import add_bias
 from einfuse._ops.scalars import add, div, mul, sub
-from einfuse._ops.values import uniform
+from einfuse._ops.values import power
 from einfuse._ops.views import unsqueeze
 from einfuse._tensor.ir import Tensor
 
@@ -76,8 +76,7 @@ def _leaky_relu(g: Builder, node: Node) -> Tensor:
 
 @converts("Pow")
 def _pow(g: Builder, node: Node) -> Tensor:
-    same = uniform(node.input(1))
-    return elementwise(g, "pow", lambda base, exponent: scalars.power(base, same or exponent), *node.operands)
+    return power(g, node.input(0), node.input(1))
 
 
 @converts("BiasAdd BiasAddV1")

@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 from support import SHARED
 
-from einfuse._base.dtypes import DType
 from einfuse._base.errors import InputError, ProgramError
-from einfuse._expr.index import Size
 from einfuse._expr.scalar import Op, When
-from einfuse._frontends.einstein import parse, statements
+from einfuse._frontends.einstein import parse
 from einfuse._tensor.interpreter import interpret
-from einfuse._tensor.ir import Input, Stage
+from einfuse._tensor.ir import Stage
 
 x = np.float32([-2.5, -0.75, 0.0, 0.5, 1.25, 2.5])
 a = np.arange(12, dtype=np.float32).reshape(3, 4) - 5
@@ -346,15 +344,6 @@ def test_differently_named_sizes_are_compared_at_the_call():
 def test_bad_pins_are_refused(shapes, message):
     with pytest.raises(InputError, match=message):
         parse(program("y[N] = x[N]", NAMED), shapes)
-
-
-def test_bare_statements_extend_existing_tensors():
-    n, m = Size("n").index, Size("m").index
-    tensors = {"x": Input("x", [n, m], DType.FLOAT32), "s": Input("s", [], DType.BOOL)}
-    results, guards = statements("t[N] +=! x[N, K] * s[]; y[N] = t[N] + x[N, N]", tensors)
-    assert [repr(tensor.shape) for tensor in results.values()] == ["(n,)", "(n,)"]
-    assert results["y"].operands == (results["t"], tensors["x"])
-    assert len(guards) == 1
 
 
 @pytest.mark.skipif(not (SHARED / "cases" / "einstein.jsonl").exists(), reason="the collected programs are absent")

@@ -13,8 +13,8 @@ import pytest
 import xxhash
 
 import einfuse
-from einfuse._api import compile as compiling
 from einfuse._api.module import Module
+from einfuse._build import cache
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -266,8 +266,8 @@ def test_weights_are_not_kept_alive():
 
 
 def test_the_cache_serves_the_same_graph_with_the_same_weights(monkeypatch):
-    stored, store = [], compiling.cache.store
-    monkeypatch.setattr(compiling.cache, "store", lambda *args: stored.append(store(*args)))
+    stored, store = [], cache.store
+    monkeypatch.setattr(cache, "store", lambda *args: stored.append(store(*args)))
     first, second, x = nn.Linear(3, 5), nn.Linear(3, 5), torch.randn(2, 3)
     for model, slope in ((first, 0.1), (copy.deepcopy(first), 0.1), (second, 0.1), (first, 0.2)):
         torch._dynamo.reset()
