@@ -234,6 +234,8 @@ class LoopMaker(ABC):
             active = min(self.lanes, count - first.hi)
             # Accumulators across lanes outlive this tile, so they keep one width. Mixed widths make LLVM spill.
             width = power_of_two_above(min(self.lanes, loop.trips.hi if frame.block.reduces(loop) else count))
+            if frame.block.stage.dtype.bits == 64 and not frame.block.reduces(loop) and 2 * active <= self.lanes:
+                width = min(width, self.lanes // 2)  # that is one whole register of such elements
             if span.extent.value is None:
                 active = width
             lane = Lane(width, active) if width > 1 else None

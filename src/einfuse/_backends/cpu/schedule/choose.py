@@ -1,6 +1,6 @@
 """Picks the kind of schedule for a kernel. Where sizes are symbolic and no one kind serves, it gives several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from einfuse._backends.cpu.schedule.attention import schedule_attention
@@ -16,11 +16,16 @@ from einfuse._backends.interface import Variant, at_least
 from einfuse._backends.script import Script
 from einfuse._base.errors import ScheduleError
 from einfuse._expr.index import ONE, ZERO, Index, maximum, product
+from einfuse._schedule.nest import Block, Loop, Nest
+from einfuse._schedule.regions import tight_trips
 from einfuse._schedule.steps import Step, replay
 from einfuse._target.cpu import Target
 from einfuse._tensor.contraction import product_of
 from einfuse._tensor.kernel import Kernel
-from einfuse._tensor.patterns import carried_stage
+from einfuse._tensor.patterns import carried_stage, estimate, points
+
+_MOST_REPEATS = 16  # of a producer's points; halos and tails come to fewer
+_SHARE_OF_REPEATS = 1 / 2  # of a kernel's points. Most others are a product's, which cost far less each
 
 
 def default_schedules(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
@@ -54,13 +59,34 @@ def _variants(kernel: Kernel, target: Target, threads: int) -> list[Variant]:
 
 
 def _legal_steps(script: Script, kernel: Kernel, schedule: Callable[[Script], None]) -> tuple[Step, ...] | None:
-    """Those that `schedule` writes, if they are legal on `kernel`."""
+    """Those that `schedule` writes, if they are legal on `kernel` and do not spend their time on repeats."""
     try:
         schedule(script)
-        replay(kernel, script.steps, script.target)
+        nest = replay(kernel, script.steps, script.target)
     except ScheduleError:
         return None
-    return tuple(script.steps)
+    return None if _mostly_recomputes(kernel, nest) else tuple(script.steps)
+
+
+def _mostly_recomputes(kernel: Kernel, nest: Nest) -> bool:
+    """As when each tile reads a few points from all over a producer, whose region is a box around them."""
+    producers = [x for x in nest.blocks if x.site and x.name not in kernel.aligned]
+    if not producers:
+        return False
+    trips, whole = tight_trips(nest), sum(estimate(points(block.stage)) for block in nest.blocks)
+
+    def iterations(block: Block, loops: Sequence[Loop]) -> Index:
+        own = product(trips[block.name, loop.name] for loop in loops)
+        if block.site is None:
+            return own
+        host = nest[block.site.stage]
+        return own * iterations(host, host.loops[: host.position(block.site.loop) + 1])
+
+    return any(
+        (computed := iterations(block, block.loops).value or 0) > _MOST_REPEATS * points(block.stage).hi
+        and computed > whole * _SHARE_OF_REPEATS
+        for block in producers
+    )
 
 
 def _wants_phases(kernel: Kernel, threads: int) -> Index:
