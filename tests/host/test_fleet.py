@@ -64,6 +64,15 @@ def test_a_random_network_from_the_cache_and_pickled():
         assert_same(module.run(feeds), expected)
 
 
+def test_a_loaded_module_is_saved_and_pickled_with_all_its_targets_and_its_threads(tmp_path):
+    targets, first, second = [TARGETS[-1], "cpu:cortex-a72"], tmp_path / "first.efm", tmp_path / "second.efm"
+    einfuse.compile(onnx_model("(float[4] x) => (float[4] y) { y = Neg(x) }"), target=targets, threads=512).save(first)
+    pickle.loads(pickle.dumps(einfuse.load(first))).save(second)
+    assert second.read_bytes() == first.read_bytes()
+    einfuse.load(first, threads=1).save(second)
+    assert [(x.threads, x.takes_all_cores) for x in read_module(second)[0]] == [(1, False)] * 2
+
+
 def test_a_module_takes_the_cores_of_the_host_that_loads_it_unless_it_was_given_a_number(tmp_path, monkeypatch):
     for threads in (None, 3):
         einfuse.compile(MODELS["float32"], threads=threads).save(tmp_path / str(threads))

@@ -36,7 +36,9 @@ def load(path: str | os.PathLike[str] | bytes, threads: int | None = None) -> Mo
             f"{'the module' if isinstance(path, bytes) else path} was compiled for a processor with "
             f"{', '.join(missing)}, which this one lacks; compile the model here, or add a target that it has"
         )
-    return with_boundary(module_of(*unpacked(with_threads(program, threads), stored)))
+    module = module_of(*unpacked(with_threads(program, threads), stored))
+    module._original = [with_threads(x, threads) for x in programs] if threads else programs, stored
+    return with_boundary(module)
 
 
 def check_threads(threads: object) -> None:
@@ -45,8 +47,10 @@ def check_threads(threads: object) -> None:
 
 
 def with_threads(program: HostProgram, threads: int | None) -> HostProgram:
+    if threads:
+        return replace(program, threads=int(threads), takes_all_cores=False)
     usual = default_threads() if program.takes_all_cores else min(program.threads, usable_cores())
-    return replace(program, threads=int(threads or usual))
+    return replace(program, threads=usual)
 
 
 def module_of(program: HostProgram | Plan, weights: Array) -> Module:
@@ -56,7 +60,7 @@ def module_of(program: HostProgram | Plan, weights: Array) -> Module:
 def module_of_fleet(programs: Sequence[HostProgram], stored: Array) -> Module:
     """It keeps all the targets, to be saved or exported."""
     module = module_of(*unpacked(best_for_host(programs), stored))
-    module._fleet = (tuple(programs), stored) if len(programs) > 1 else None
+    module._original = programs, stored
     return module
 
 

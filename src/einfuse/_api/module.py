@@ -72,7 +72,7 @@ class Module:
         self._overridable: tuple[str, ...] = ()
         self._overriding: Callable[[tuple[str, ...]], Module] | None = None
         self._broadcasting: Callable[[dict[str, tuple[int, ...]]], Module] | None = None
-        self._fleet: tuple[Sequence[HostProgram], Array] | None = None  # if it has several targets
+        self._original: tuple[Sequence[HostProgram], Array] | None = None  # all targets, as before this host chose
         if isinstance(code, Executable):
             self._adopt(code)
         else:
@@ -183,7 +183,7 @@ class Module:
         return self._overriding(fed)
 
     def _stored(self) -> tuple[Sequence[HostProgram], Array]:
-        return self._fleet or ([self._compiled().plan], self._compiled().weights)
+        return self._original or ([self._compiled().plan], self._compiled().weights)
 
     def _compiled(self) -> Executable:
         if self._executable is None:

@@ -186,7 +186,7 @@ def test_scores_are_transformed(transform, classes):
         ({"nodes_truenodeids": [0, 0, 0]}, "cycle"),
         ({"nodes_featureids": [3, 0, 0]}, "feature 3 of 3"),
         ({"nodes_values": [0.5]}, "1 entries instead of 3"),
-        ({"target_ids": [0, 5]}, "not one of the 2"),
+        ({"target_ids": [0, 5, 0, 1]}, "not one of the 2"),
     ],
 )
 def test_malformed_trees_are_refused(change, message):

@@ -39,6 +39,14 @@ def test_an_extent_of_one_broadcasts_whatever_its_name():
         agrees(module, model, (3, 5), (3, 4))
 
 
+def test_one_compile_serves_broadcasts_between_different_names(monkeypatch):
+    model = onnx_model("(float[n,m] a, float[p,q] b) => (float[?,?] y) { y = Add(a, b) }")
+    module = einfuse.compile(model)
+    monkeypatch.delattr(split, "build")
+    for shape in [(3, 5), (1, 5), (3, 1)]:
+        agrees(module, model, (3, 5), shape)
+
+
 def test_pins_of_one_name_may_differ():
     model = onnx_model("(float[n] a, float[n] b, float[n] c) => (float[?] y) { y = Concat<axis=0>(a, b, c) }")
     module = einfuse.compile(model, {"a": [2], "b": [3]})
