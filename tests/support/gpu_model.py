@@ -11,8 +11,8 @@ from einfuse._backends.gpu.emit import nvrtc
 from einfuse._backends.interface import Variant
 from einfuse._base.errors import InputError
 from einfuse._build import cache, kernels, pipeline
-from einfuse._loops.interpreter import interpret
 from einfuse._loops.ir import For
+from support.loop_interpreter import interpret
 
 
 def nothing(*_):
