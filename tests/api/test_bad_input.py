@@ -91,7 +91,7 @@ def test_pinned_sizes_and_built_programs_have_the_same_limits():
         ("y[] +=! (A * B).cast(`float32`) where A in n:1, B in n:1", 2**40, "the kernel for y would run for years"),
         (
             "t[A, B] +=! (A * B * K).cast(`float32`) where A in n:1, B in n:1, K in 9; y[A] +=! t[A, B] * t[B, A]",
-            2**22,
+            5_931_000,  # nearly all of the address space, so that no system overcommits it
             "cannot allocate .* bytes",
         ),
     ],
