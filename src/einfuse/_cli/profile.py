@@ -31,9 +31,7 @@ def measure(subject: Subject, seconds: float) -> Report:
         subject.executable.run(subject.arrays)
         deadline = time.perf_counter() + seconds / TURNS
         while True:
-            timings: list[tuple[int, int, int]] = []
-            subject.executable.run(subject.arrays, timings)
-            runs.append(account(timings, phases, threads))
+            runs.append(account(subject.executable.trace(subject.arrays).timings, phases, threads))
             if time.perf_counter() > deadline:
                 break
         fma_rates += [fma.rate(_PROBE_SECONDS)] if fma else []

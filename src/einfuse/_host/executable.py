@@ -73,11 +73,7 @@ class Executable:
         self._idle: list[Workspace] = []
         self._library: Library | None = None
 
-    def run(self, feeds: list[Any], timings: Timings | None = None) -> list[Array]:
-        """With `timings`, as `trace`."""
-        if timings is not None:
-            timings += (trace := self.trace(feeds)).timings
-            return trace.results
+    def run(self, feeds: list[Any]) -> list[Array]:
         try:  # as `_workspace`, whose generator would be much of a tiny kernel's time
             workspace = self._idle.pop()
         except IndexError:

@@ -40,9 +40,7 @@ class GpuExecutable(Executable):
         self._launches = {step.plan: step for step in whole.steps if isinstance(step, LaunchPlan)}
         self._sizes = functools.lru_cache(MOST_REMEMBERED_SHAPES)(functools.partial(_only_sizes, whole))
 
-    def run(self, feeds: list[Any], timings: Timings | None = None) -> list[Any]:
-        if timings is not None:
-            return super().run(feeds, timings)
+    def run(self, feeds: list[Any]) -> list[Any]:
         if self.plan.is_one_launch:
             return self.parts[0].run(feeds, self._sizes(tuple([feed.shape for feed in feeds])))
         return super().run_into(feeds, [], None)

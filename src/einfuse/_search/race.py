@@ -61,11 +61,11 @@ def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float, is_r
     right = [True] * len(builds)
     runs: list[list[list[Timings]]] = [[[] for _ in samples] for _ in builds]
     for feeds in samples:
-        expected = contestants[0].run(feeds, [])
+        expected = contestants[0].trace(feeds).results
         for place, contestant in enumerate(contestants[1:], 1):
             right[place] &= all(
                 agree(*pair, _TOLERANCE_WHEN_ROUNDED if is_rounded else _TOLERANCE)
-                for pair in zip(contestant.run(feeds, []), expected, strict=True)
+                for pair in zip(contestant.trace(feeds).results, expected, strict=True)
             )
     turn, start = 0, time.perf_counter()
     while turn < _FEWEST_TURNS or (turn < _MOST_TURNS and time.perf_counter() - start < seconds):
@@ -73,9 +73,8 @@ def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float, is_r
             for place in np.roll(range(len(builds)), turn):
                 own = runs[place][sample]
                 if not own or span_of(own[-1]) < _WARM_UP_BELOW:
-                    contestants[place].run(feeds, [])
-                own.append([])
-                contestants[place].run(feeds, own[-1])
+                    contestants[place].trace(feeds)
+                own.append(contestants[place].trace(feeds).timings)
         turn += 1
     return [_times(*entry) for entry in zip(contestants, runs, right, strict=True)]
 

@@ -91,9 +91,7 @@ class _Rig:
             executable.run(self.feeds)  # or it would find its data in the caches of the cores that the last one used
         if self.task.cold:
             flush(executable.weights)
-        timings: list[tuple[int, int, int]] = []
-        executable.run(self.feeds, timings)
-        return span_of(timings)
+        return span_of(executable.trace(self.feeds).timings)
 
     def compare(self, executable: Executable, careful: bool) -> tuple[float, float]:
         """Its time over the default's, and the default's. The more it promises, the longer it is given."""

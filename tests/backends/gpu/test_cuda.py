@@ -200,9 +200,9 @@ def test_faults_are_errors_and_everything_is_freed(device):
 
 
 def test_a_size_from_data_and_timings(device):
-    module, timings = device.compile(LOOP), []
+    module = device.compile(LOOP)
     np.testing.assert_array_equal(module(on_device(np.float32([0, 2, 0, 5]))), [[1, 3]])
-    module._executable.run([np.float32([1, 0])], timings)
+    timings = module._executable.trace([np.float32([1, 0])]).timings
     assert timings and all(start <= end for _, start, end in timings)
     assert not device.driver or not device.driver.calls["cuLaunchKernel"]
 
