@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import textwrap
 import types
@@ -137,7 +136,7 @@ def jit(function: Any = None, /, **options: Any) -> Any:
     It takes NumPy and PyTorch arrays, and gives what the function would. What cannot be compiled is an `einfuse.Error`
     that names the line.
     """
-    if unknown := options.keys() - inspect.signature(settings_for).parameters.keys():
+    if unknown := options.keys() - {"target", "threads", "records", "precision"}:
         raise InputError(f"jit has no option {min(unknown)!r}")
     options = {"target": "cpu", "threads": None} | options
     return functools.partial(Jitted, options=options) if function is None else Jitted(function, options)

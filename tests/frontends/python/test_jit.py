@@ -1,12 +1,15 @@
 """What `einfuse.jit` takes, when it traces and compiles again, and what it refuses."""
 
 import dataclasses
+import functools
 import math
+import numbers
 import pickle
 import runpy
 import subprocess
 import sys
 import types
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +53,93 @@ def test_numbers_that_vary_become_inputs(compiles):
     check(lambda x, t, step: x * np.float32(step) + x * (t / 2), *((X, t / 7, t) for t in range(20)))
     assert len(compiles) == 2
     check(lambda x, t: np.signbit(x * t), (X, 0.0), (X, -0.0), (X, np.float64(1)), (X, 1), (X, True))
+
+
+@functools.singledispatch
+def kind_of(_):
+    return "other"
+
+
+kind_of.register(np.ndarray, lambda _: "array")
+kind_of.register(float, lambda _: "float")
+
+
+class Inspector:
+    def answers(self, x):
+        match x:
+            case int():
+                matched = 1
+            case _:
+                matched = 0
+        tests = np.isscalar(x), hasattr(x, "shape"), isinstance(x, numbers.Real), isinstance(x, Iterable)
+        return matched, *tests, type(x).__name__, kind_of(x)
+
+
+def test_python_sees_what_tensors_and_sizes_stand_for():
+    def function(x, rate, inspector):
+        answers = [inspector.answers(value) for value in (x, x.sum(), rate, len(x))]
+        return answers, rate != 0, x if rate != 0 else -x, x * (np.int64(2) * len(x)), str(x.shape)
+
+    inspector = Inspector()
+    check(function, *((X[:rows], rate, inspector) for rows, rate in [(3, 1.5), (2, 0.5), (1, 0.0)]))
+
+
+def test_python_numbers_may_come_from_data():
+    def function(x):
+        count, scale = int((x > 4).sum()), max(x.std(), 1e-8)
+        return float(x.max()) * x, count / x.size, x.argmax().item(), bool(x.any()) + True, x / scale, np.float16(x)
+
+    check(function, (X,), (X[:2] - 9,))
+
+
+class Filter:
+    def __init__(self):
+        self.table, self.calls, self.cache = None, [], {}
+
+    def __call__(self, x):
+        import numpy
+
+        out = numpy.zeros(len(x))
+        out[1:] = self.column(x)[:-1]
+        return out
+
+    @staticmethod
+    def column(x):
+        return np.asarray(x)[:, 0]
+
+    @staticmethod
+    @functools.cache
+    def window(n, power):
+        return (np.arange(n) / n) ** power
+
+    @functools.cached_property
+    def ones(self):
+        return self.column(np.ones((1, 1)))
+
+    def with_tables(self, x):
+        if (n := len(x)) not in self.cache:
+            self.cache[n] = np.arange(n) / n
+        return x[:, 0] * self.cache[n]
+
+    def keeping(self, x):
+        self.calls.append(1)
+        self.table = x + 1
+
+
+def test_methods_are_traced_as_functions_are(compiles):
+    before = dict(vars(Filter))
+    check(Filter(), *((np.ones((n, 2)).cumsum(0),) for n in range(3, 8)))
+    assert len(compiles) == 2 and dict(vars(Filter)) == before
+
+
+def test_no_tensor_stays_behind():
+    holder = Filter()
+    for function in (holder.with_tables, lambda x: holder(x) * holder.window(len(x), 2) * holder.ones):
+        check(function, (X,), (X[:2],), (X[:1],))
+    with pytest.raises(einfuse.Error, match="stores a tensor"):
+        einfuse.jit(holder.keeping)(X)
+    assert holder.table is None and not holder.calls and [type(n) for n in holder.cache] == [int] * 3
+    assert {type(x) for x in (holder.ones, holder.window(2, 2), *holder.cache.values())} == {np.ndarray}
 
 
 @dataclasses.dataclass
@@ -207,7 +297,11 @@ def storing(x):
     [
         (lambda x: x if x[0, 0] > 0 else -x, "cannot branch"),
         (swallowing, "cannot branch"),
-        (lambda x: max(x[0, 0], x[1, 1]), "cannot branch"),
+        (lambda x: sorted(x[0]), "cannot branch"),
+        (lambda x: x if float(x.sum()) > 0 else -x, "cannot branch"),
+        (lambda x: int(x.sum()) ** 9, "outgrow 64 bits"),
+        (lambda x: int(x.sum() / 0), "no integer"),
+        (lambda x: f"{x.sum():.2f}", "cannot become text"),
         (lambda x: math.sin(x[0, 0]), "Python number"),
         (lambda x: range(len(x[x > 0])), "comes from the data"),
         (lambda x: np.linalg.svd(x), "numpy.linalg.svd cannot be compiled"),

@@ -56,6 +56,11 @@ np.diff(x, 2), np.diff(b, axis=0, prepend=True), np.gradient(x, 0.5), np.trapezo
 np.zeros_like(i), np.ones(x.shape), np.full_like(x, v[0]), np.arange(len(x), 0, -2), np.linspace(0, 1, len(v)), np.eye(len(x), k=1), np.hanning(len(v))
 np.tril(x), np.triu(i, 1), np.meshgrid(v, k[:2]), np.indices(x.shape), np.asarray(x, "f8"), x.shape, x / np.sqrt(len(x)), x * len(v) ** -0.5
 z * z.conj(), z / (x + 1j), 2 / z, z * x, abs(z), np.exp(1j * x), np.sqrt(z), np.log(z), z**3, z**0.5, np.angle(z), z.real, z.imag, z.sum(0), z == z, np.sin(z), z[1:, k]
+np.unravel_index(x.argmax(), x.shape), np.ravel_multi_index((k, k), (4, 5)), x.flat[1::2], x[np.ix_(k, k)], np.resize(v, (3, 3)), np.choose(b, [1, x])
+np.delete(x, -1, 0), np.delete(v, [0, 2]), np.insert(x, 1, 5, 1), np.block([[x, y], [v, v]]), np.r_[0, v], np.c_[v, k], np.ogrid[: len(x), -1:1:3j], np.mgrid[: len(x), :2]
+np.nanmedian(h, 0), np.nanpercentile(h, [10, 50], 1), np.quantile(i, 0.4, method="higher"), np.nanargmax(h), np.lexsort((v, k)), np.piecewise(v, [v < 0], [abs, 1])
+np.gradient(d, np.arange(len(x)) ** 2, axis=0, edge_order=2), np.unwrap(d * 5), np.tan(z), np.vander(v, 3), np.linalg.norm(x, 1), np.modf(d), np.array_equal(x, y)
+np.histogram(i, 7, density=True), np.histogram2d(x[0], x[1], (2, 3)), np.linalg.matrix_power(d[:3, :3], 5), np.ediff1d(k, 9), x.astype("f8", order="C")
 np.fft.fft(x), np.fft.ifft(z, 4, 0, "ortho"), np.fft.rfft(d, norm="forward"), np.fft.irfft(z), np.fft.fftshift(x), np.fft.fftfreq(len(v), 0.5)
 np.fft.fft2(z[:4, :4]), np.fft.irfft2(np.fft.rfft2(x[:4, :5]), (4, 5)), np.fft.ifftshift(v), np.fft.rfftfreq(len(x))
 """.strip().splitlines()
@@ -80,6 +85,7 @@ u = np.empty((2, 3), int); u[:] = i[:2, :3] * 1.5; a = np.arange(3.0); a += v[:3
 u = z.copy(); u.real = 1; u.imag[0] *= 2; u[1] = x[0]
 u.sort(0); np.fill_diagonal(u, 0); np.copyto(u, y, where=b); np.put_along_axis(u, x.argmax(1)[:, None], 8, 1); np.clip(u, 0, 1, out=u)
 w = np.asarray(u); w[0] = 0; c = np.array(u); c[1] = 0; p, q = np.split(u, [2]); q -= 1; u.astype("f4")[0] = 4
+u.flat[::3] += 1; np.put(u, [0, 5], 7); np.putmask(u, b, y); u[np.diag_indices(3)] = np.nan; np.nan_to_num(u, copy=False)
 [u.__setitem__(t, u[t - 1] * 0.5 + x[t]) for t in range(1, len(x))]
 """.strip().splitlines()
 
@@ -89,6 +95,24 @@ def test_writes_and_views(text):
     scope = {"np": np, "__name__": "authors"}
     exec(f"def function(x, y, d, i, k, z, b, v, h): u = x.copy(); {text}; return u", scope)
     check(scope["function"], operands(4, 5), operands(6, 7))
+
+
+def test_values_on_the_edges_of_bins():
+    check(lambda x: np.histogram(x, 6)[0], *((np.arange(-n, 9, dtype="f4"),) for n in range(1, 30)))
+
+
+def test_functions_of_scipy():
+    special = pytest.importorskip("scipy.special")
+    x = operands(4, 5)[0]
+    check(
+        lambda x: (
+            special.softmax(x, 1),
+            special.log_softmax(x),
+            special.logsumexp(x, 0),
+            special.xlogy(x > 0, abs(x)),
+        ),
+        (x,),
+    )
 
 
 UFUNCS = [getattr(np, name) for name in DIRECT | COMPOSED if hasattr(np, name)]

@@ -37,6 +37,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Value:
     """`function` on tensors. Every use of a tensor comes through here, so no refusal goes unnoticed.
 
     In place of a function, "operator", "ufunc" or "function" names the protocol by which the next argument came.
+    A function of a package that need not be installed goes by its full name.
     """
     implementation = implementations()[function]
     kwargs.pop("subok", None)
@@ -62,6 +63,8 @@ _signature = functools.cache(inspect.signature)
 
 
 def name_of(function: Any, args: Sequence[Any] = ()) -> str:
-    function = args[0] if isinstance(function, str) else function
+    function = args[0] if function in ("operator", "ufunc", "function") else function
+    if isinstance(function, str):
+        return function
     module = getattr(function, "__module__", None) or ""
     return f"{module}.{function.__name__}" if module.startswith("numpy") else str(function.__name__)

@@ -58,6 +58,16 @@ def _one_result(g: Builder, place: int, operator: Callable[..., Sequence[ir.Tens
     return result
 
 
+def insisting(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`x`, in a run that fails unless all of the condition holds."""
+    return apply(_insisting, x, condition.all(), message)
+
+
+def _insisting(g: Builder, x: ir.Tensor, condition: ir.Tensor, message: str) -> ir.Tensor:
+    g.insist(condition[()], message)
+    return x
+
+
 def is_complex(x: Tensor) -> bool:
     return len(x._latest) == 2
 

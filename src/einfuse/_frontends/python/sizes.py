@@ -13,7 +13,7 @@ from einfuse._base.errors import ProgramError
 from einfuse._expr.index import Index, as_index, product
 from einfuse._frontends.python.dispatch import Value, call
 from einfuse._frontends.python.record import Node
-from einfuse._frontends.python.tracing import ACTIVE, decide, value_of
+from einfuse._frontends.python.tracing import ACTIVE, decide, is_disguised, value_of
 from einfuse._ops.builder import Builder
 from einfuse._tensor import ir
 
@@ -28,11 +28,16 @@ def _arithmetic(ufunc: np.ufunc, is_reflected: bool = False) -> Callable[[Size, 
         if isinstance(other, tuple | list | str):
             return NotImplemented  # which repeats the sequence
         operands = (other, size) if is_reflected else (size, other)
-        if ufunc in _EXACT and is_whole(other):
+        if ufunc in _EXACT and _keeps_a_size(other):
             return _combined(_EXACT[ufunc], *operands)
         return call("operator", ufunc, *operands)
 
     return method
+
+
+def _keeps_a_size(operand: object) -> bool:
+    """With one of NumPy's integers, a Python one gives a scalar, whose type then counts."""
+    return isinstance(operand, Size | int) if ACTIVE.get() else is_whole(operand)
 
 
 def _comparison(ufunc: np.ufunc, holds: Callable[[Index], bool]) -> Callable[[Size, Value], Value]:
@@ -52,8 +57,14 @@ def _as_int(name: str) -> Callable[..., Value]:
 class Size:
     """A whole number that is known only at the call. Take one from `Tensor.shape`, and use `+ - * // %` on it."""
 
+    ndim = 0  # or `numpy.ndim` would make an array of it, and so pin it
+
     def __init__(self, index: Index, measured: tuple[Node, ...]) -> None:
         self._index, self._measured = index, measured
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int if is_disguised() else Size
 
     __add__, __radd__ = _arithmetic(np.add), _arithmetic(np.add, True)
     __sub__, __rsub__ = _arithmetic(np.subtract), _arithmetic(np.subtract, True)
@@ -98,7 +109,7 @@ class Size:
         return np.array(int(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **kwargs: Any) -> Value:
-        if ufunc in _EXACT and method == "__call__" and not kwargs and all(map(is_whole, inputs)):
+        if ufunc in _EXACT and method == "__call__" and not kwargs and all(map(is_whole, inputs)) and not ACTIVE.get():
             return _combined(_EXACT[ufunc], *inputs)
         return call("ufunc", ufunc, method, *inputs, **kwargs)
 
@@ -109,7 +120,8 @@ class Size:
         return format(self)
 
     def __repr__(self) -> str:
-        return repr(self._index)
+        is_known = (trace := ACTIVE.get()) is not None and self._index.vars <= trace.sizes.keys()
+        return repr(value_of(self._index, pin=False) if is_known and is_disguised() else self._index)
 
 
 Extent = int | Size

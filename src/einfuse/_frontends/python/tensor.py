@@ -15,9 +15,10 @@ from einfuse._frontends.python.dispatch import Value, call
 from einfuse._frontends.python.known import known_value
 from einfuse._frontends.python.record import Node
 from einfuse._frontends.python.sizes import Extent, count_of, extent_of
-from einfuse._frontends.python.tracing import ACTIVE, NeedsArray, refused
+from einfuse._frontends.python.tracing import ACTIVE, NeedsArray, is_disguised, refused
 
 Parts = tuple[Node, ...]  # one, or the real and the imaginary part
+SHOWN_AS = "<einfuse.ops.Tensor"
 
 
 @dataclass
@@ -105,9 +106,31 @@ class Tensor:
             raise refused(NeedsArray(f"a tensor has no value until the call, so {use}"))
         return value
 
+    def _number(self, *place: Any) -> Any:
+        return self._known("it cannot become a Python number").item(*place)
+
+    @property
+    def _is_from_data(self) -> bool:
+        """If not, a trace is taken to rest on its value."""
+        return known_value(self._parts) is None
+
+    @property
+    def _example(self) -> object:
+        """Of the type that NumPy would have in its place."""
+        array = np.zeros((), self.dtype)
+        return array.item() if self._is_weak else array[()] if self._is_scalar else array
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._example) if is_disguised() else Tensor
+
     @property
     def shape(self) -> tuple[Extent, ...]:
         return tuple(extent_of(extent, self._latest[:1]) for extent in self._latest[0].outline.shape)
+
+    @shape.setter
+    def shape(self, _: object) -> None:
+        raise refused(UnsupportedError("a tensor cannot change its shape; use reshape"))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -125,6 +148,10 @@ class Tensor:
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Extent:
+        return self.size * self.itemsize
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Value:
         return call("function", function, args, kwargs)
@@ -155,10 +182,11 @@ class Tensor:
         return NotImplemented if other is None or isinstance(other, str) else call("operator", np.equal, self, other)
 
     def __ne__(self, other: Value) -> Value:
-        return NotImplemented if (equal := self.__eq__(other)) is NotImplemented else ~equal
+        is_other = other is None or isinstance(other, str)
+        return NotImplemented if is_other else call("operator", np.not_equal, self, other)
 
     def __hash__(self) -> int:
-        return hash(self.item()) if self._is_scalar and ACTIVE.get() else object.__hash__(self)
+        return hash(self._number()) if self._is_scalar and ACTIVE.get() else object.__hash__(self)
 
     __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
     sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))
@@ -167,6 +195,8 @@ class Tensor:
     ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
     dot, trace, diagonal, clip, round = map(_method, (np.dot, np.trace, np.diagonal, np.clip, np.round))
     astype, view, nonzero, searchsorted = map(_method, (np.astype, np.ndarray.view, np.nonzero, np.searchsorted))
+    choose, put = map(_method, (np.choose, np.put))
+    flat = property(_method(np.flatiter), lambda x, value: x.flat.__setitem__(..., value))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     real = property(_method(np.real), lambda x, value: x.real.fill(value))
     imag = property(_method(np.imag), lambda x, value: x.imag.fill(value))
@@ -223,22 +253,24 @@ class Tensor:
         return int(self)
 
     def item(self, *place: Any) -> Any:
-        return self._known("it cannot become a Python number").item(*place)
+        return call(np.ndarray.item, self, *place) if ACTIVE.get() and self._is_from_data else self._number(*place)
 
     def tolist(self) -> Any:
         return self._known("it cannot become a list").tolist()
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._number())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._number())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(self._number())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item(), digits)
+        if digits is not None and not self._is_weak:
+            return self.round(digits)
+        return round(self._number(), digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._known("it cannot become a NumPy array, or be written into one"), dtype, copy=copy)
@@ -249,13 +281,13 @@ class Tensor:
         raise refused(NoAttribute(f"ndarray.{name} cannot be compiled"))
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self._is_weak and ACTIVE.get() else repr(self)
+        return format(self._number(), spec) if self._is_weak and not self._is_from_data else repr(self)
 
     def __str__(self) -> str:
         return format(self)
 
     def __repr__(self) -> str:
-        return f"<einfuse.ops.Tensor {self.dtype}{list(self._latest[0].outline.shape)}>"
+        return f"{SHOWN_AS} {self.dtype}{list(self._latest[0].outline.shape)}>"
 
 
 def view_of(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +42,20 @@ def refused(error: Error) -> Error:
         kind = NeedsArray if isinstance(error, NeedsArray) else ProgramError
         trace.refusal = kind(f"{place.file}:{place.line}: {error}" + (place.text and f"\n    {place.text}"))
     return error
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    token = ACTIVE.set(None)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+
+
+def is_disguised() -> bool:
+    """For `__class__`, which `isinstance`, `match` and `singledispatch` ask: only einfuse sees through a trace."""
+    return ACTIVE.get() is not None and not str(sys._getframe(2).f_globals.get("__name__")).startswith("einfuse.")
 
 
 def _trace_knowing(index: Index, use: str) -> Trace:

@@ -4,7 +4,7 @@ import dis
 import functools
 import sys
 import sysconfig
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from einfuse._frontends.python.places import is_library
@@ -13,12 +13,13 @@ _INSTALLED = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 class Names(NamedTuple):
-    """`rebinds` says that it assigns a variable outside itself."""
+    """`rebinds` says that it assigns a variable outside itself, and `stores` that it assigns an attribute."""
 
     globals: frozenset[str]
     attributes: frozenset[str]
     imports: frozenset[str]
     rebinds: bool
+    stores: bool
 
 
 @functools.lru_cache(1024)
@@ -34,7 +35,26 @@ def names_in(code: CodeType) -> Names:
 
     rebinds = named("STORE_GLOBAL", "DELETE_GLOBAL") or named("STORE_DEREF", "DELETE_DEREF") & set(code.co_freevars)
     attributes = named("_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    return Names(named("_GLOBAL", "LOAD_NAME"), attributes, named("IMPORT_NAME"), bool(rebinds))
+    variables = named("_GLOBAL", "LOAD_NAME")
+    return Names(variables, attributes, named("IMPORT_NAME"), bool(rebinds), bool(named("STORE_ATTR")))
+
+
+def is_loading_a_callee(frame: FrameType) -> bool:
+    """True of `float` in `float(x)`, and false of it in `x.astype(float)`."""
+    return frame.f_lasti in _callees(frame.f_code)
+
+
+@functools.lru_cache(1024)
+def _callees(code: CodeType) -> set[int | None]:
+    """A call starts at the same place in the source as the last name that was loaded there."""
+    loads, found = dict[object, int](), set[int | None]()
+    for x in dis.get_instructions(code):
+        start = x.positions and (x.positions.lineno, x.positions.col_offset)
+        if x.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
+            loads[start] = x.offset
+        elif x.opname in ("CALL", "CALL_KW"):
+            found.add(loads.get(start))
+    return found
 
 
 def is_authors(value: FunctionType | ModuleType | type, package: str) -> bool:

@@ -3,36 +3,28 @@
 Each runs as a copy whose globals are looked up through a `Namespace`. NumPy itself is never patched.
 """
 
+import builtins
 import contextlib
 import functools
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from einfuse._frontends.python.dispatch import Value, call, implementations
-from einfuse._frontends.python.jit.code import is_authors, names_in
+from einfuse._frontends.python.jit.code import is_authors, is_loading_a_callee, names_in
+from einfuse._frontends.python.jit.stand_ins import conversion, stand_in_for
 from einfuse._frontends.python.operands import as_array, constant_of, has_tensors
 from einfuse._frontends.python.record import leaves
 from einfuse._frontends.python.sizes import Size
 from einfuse._frontends.python.tensor import Tensor
+from einfuse._frontends.python.tracing import ACTIVE, untraced
 
 SHARED = "the caller would see a write to this array; write to a .copy() of it, and return that"
-
-
-def _length(value: Any) -> Value:
-    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
-
-
-def _is_instance(value: object, kinds: Any) -> bool:
-    """Of what the tensor or the size stands for."""
-    if isinstance(value, Tensor):
-        like = np.zeros((), value.dtype)
-        return isinstance(value, kinds) or isinstance(
-            like.item() if value._is_weak else like[()] if value._is_scalar else like, kinds
-        )
-    return isinstance(value, kinds) or (isinstance(value, Size) and isinstance(0, kinds))
+_Cached = type(functools.cache(len))
+_CONSTRUCTORS = ("__init__", "__post_init__")
 
 
 class Namespace:
@@ -47,6 +39,10 @@ class Namespace:
             return self._seen[id(value)][1]
         if isinstance(value, np.ndarray):
             return self._lifted(value, is_shared=True)
+        if (replacement := stand_in_for(value)) is not None:
+            return replacement
+        if isinstance(value, _Cached):
+            return self._remember(value, self._outside_the_trace(value))
         if isinstance(value, types.MethodType):
             return types.MethodType(self.rebind(value.__func__), value.__self__)
         if type(value) is functools.partial:
@@ -54,7 +50,7 @@ class Namespace:
         if isinstance(value, types.FunctionType) and is_authors(value, self._package):
             return value if names_in(value.__code__).rebinds else self._copy(value)
         if isinstance(value, types.ModuleType):
-            is_followed = value.__name__.partition(".")[0] == "numpy" or is_authors(value, self._package)
+            is_followed = value.__name__.partition(".")[0] in ("numpy", "scipy") or is_authors(value, self._package)
             return _Module(value, self.rebind) if is_followed else value
         is_function = callable(value) and not isinstance(value, type | np.ufunc) and hasattr(value, "__name__")
         if is_function and str(getattr(value, "__module__", None)).partition(".")[0] == "numpy":
@@ -95,18 +91,39 @@ class Namespace:
 
         return stand_in
 
+    def _outside_the_trace(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """So that no tensor or size stays in its cache."""
+
+        def plain(x: Value) -> Value:
+            return int(x) if isinstance(x, Size) else x._number() if isinstance(x, Tensor) and x._is_scalar else x
+
+        @functools.wraps(function)
+        def stand_in(*args: Value, **kwargs: Value) -> Value:
+            args, kwargs = tuple(map(plain, args)), {name: plain(x) for name, x in kwargs.items()}
+            with untraced():
+                return self._lifted(function(*args, **kwargs), is_shared=True)
+
+        return stand_in
+
+
+def _loaded(value: Any, rebind: Callable[[Any], Any]) -> Any:
+    """A type stays itself, except where it is called."""
+    return conversion(value) if isinstance(value, type) and is_loading_a_callee(sys._getframe(2)) else rebind(value)
+
 
 class _Globals(dict[str, Any]):
     def __init__(self, real: dict[str, Any], rebind: Callable[[Any], Any]) -> None:
-        super().__init__(
-            {name: real[name] for name in ("__builtins__", "__name__", "__package__", "__spec__") if name in real}
-        )
+        super().__init__({name: real[name] for name in ("__name__", "__package__", "__spec__") if name in real})
+        self["__builtins__"] = vars(builtins) | {"__import__": self._import}
         self._real, self._rebind = real, rebind
 
+    def _import(self, *arguments: Any) -> Any:
+        """Native code imports through the frame that called it, and gives a list for the names."""
+        module = __import__(*arguments)
+        return module if isinstance(arguments[3], list) else self._rebind(module)
+
     def __missing__(self, name: str) -> Any:
-        return (
-            self._rebind(self._real[name]) if name in self._real else {"len": _length, "isinstance": _is_instance}[name]
-        )
+        return _loaded(self._real[name] if name in self._real else vars(builtins)[name], self._rebind)
 
 
 class _Module:
@@ -114,7 +131,43 @@ class _Module:
         vars(self).update(_module=module, _rebind=rebind)
 
     def __getattr__(self, name: str) -> Any:
-        return self._rebind(getattr(self._module, name))
+        return _loaded(getattr(self._module, name), self._rebind)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._module, name, value)
+
+
+class _Method:
+    """Is the `original` to all but a trace."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if isinstance(self.original, functools.cached_property):  # what it keeps must be no tensor
+            with contextlib.nullcontext() if has_tensors(getattr(instance, "__dict__", ())) else untraced():
+                return self.original.__get__(instance, owner)
+        bound, trace = self.original.__get__(instance, owner), ACTIVE.get()
+        return trace.rebind(bound) if trace else bound
+
+
+def _is_rebound(name: str, member: object) -> bool:
+    """A method that assigns attributes is left alone, since it may keep a table that it makes."""
+    function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    if isinstance(function, types.FunctionType):
+        return name in _CONSTRUCTORS or not names_in(function.__code__).stores
+    return isinstance(function, _Cached | functools.cached_property)
+
+
+@contextlib.contextmanager
+def methods_rebound(classes: Iterable[type]) -> Iterator[None]:
+    """Python finds a method through its class, so the class holds a stand-in for a while."""
+    methods = [(kind, name, _Method(x)) for kind in classes for name, x in vars(kind).items() if _is_rebound(name, x)]
+    try:
+        for kind, name, method in methods:
+            type.__setattr__(kind, name, method)
+        yield
+    finally:
+        for kind, name, method in methods:
+            if vars(kind).get(name) is method:
+                type.__setattr__(kind, name, method.original)

@@ -15,15 +15,15 @@ from einfuse._expr.index import Index, Size, Var, as_index
 from einfuse._frontends.python import sizes
 from einfuse._frontends.python.dispatch import call
 from einfuse._frontends.python.jit.arguments import Arguments
-from einfuse._frontends.python.jit.namespace import SHARED, Namespace
+from einfuse._frontends.python.jit.namespace import SHARED, Namespace, methods_rebound
 from einfuse._frontends.python.jit.trees import Structure, flatten, unflatten
 from einfuse._frontends.python.jit.watch import IMMUTABLE, Watch
 from einfuse._frontends.python.operands import as_array, from_parts, is_complex, part_type, parts_of, tensor_of
 from einfuse._frontends.python.places import call_at, place_of
 from einfuse._frontends.python.record import Node, constant, feed
 from einfuse._frontends.python.replay import Recording, content_digest
-from einfuse._frontends.python.tensor import Tensor
-from einfuse._frontends.python.tracing import ACTIVE, NeedsArray, Trace
+from einfuse._frontends.python.tensor import SHOWN_AS, Tensor
+from einfuse._frontends.python.tracing import ACTIVE, NeedsArray, Trace, refused
 
 Shapes = tuple[tuple[int, ...], ...]
 _MOST_REMEMBERED = 4096
@@ -100,15 +100,15 @@ class Tracer:
         try:
             traced: Traced = call_at(self._place, lambda: self._attempt(arguments, watch, is_general))
             return traced
-        except NeedsArray:
-            if self._lifts_arrays:
+        except Exception as error:
+            watch.undo()
+            if isinstance(error, NeedsArray) and not self._lifts_arrays:
+                self._lifts_arrays = True
+            elif is_general and self._varying:
+                # Perhaps it needs the very number where it had a size. If not, it fails again, as it would in NumPy.
+                is_general = False
+            else:
                 raise
-            self._lifts_arrays = True
-        except Exception:
-            # Perhaps it needs the very number where it had a size. If not, it fails again, as it would in NumPy.
-            if not is_general or not self._varying:
-                raise
-            is_general = False
         return self.trace(arguments, is_general)
 
     def _varies(self, what: Hashable, value: object) -> bool:
@@ -121,6 +121,7 @@ class Tracer:
     def _attempt(self, arguments: Arguments, watch: Watch, is_general: bool) -> Traced:
         trace, names = Trace(Namespace(self._package, self._lifts_arrays).rebind), arguments.names(self._function)
         leaves, places, shapes = list(arguments.leaves), dict[Node, int](), []
+        start = Node(feed, "start", (), DType.BOOL).serial
         symbols: dict[int, Size] = {}  # axes of one extent are taken to go together, until they are seen not to
         for place, array in arguments.arrays.items():
             shape = tuple(
@@ -138,9 +139,9 @@ class Tracer:
                 node = Node(feed, names[place], (), DType.of(type(number)))
                 leaves[place], places[node], trace.numbers[node] = Tensor(node), place, number
                 leaves[place]._is_weak = type(number) is float
-        start = Node(feed, "start", (), DType.BOOL).serial
+        leaves = [trace.rebind(x) if callable(x) else x for x in leaves]
         given = unflatten(arguments.structure, iter(leaves))
-        with _tracing(trace):
+        with _tracing(trace), methods_rebound(watch.classes):
             returned: list[Any] = []
             structure = flatten(trace.rebind(self._function)(*given[0], **given[1]), returned)
             results, outputs = _results(returned)
@@ -162,8 +163,9 @@ class Tracer:
             raise self._error("it changes a list, dict or dataclass among its arguments; return the new values")
         if not watch.sees_no_change():
             watch.is_blind = True  # so that each call has the effect too
-            stored = Watch([self._function, *arguments.objects], self._package).tensors
-            if any(tensor._latest[0].serial > start or tensor._memory.protection == SHARED for tensor in stored):
+            stored = Watch([self._function, *arguments.objects], self._package)
+            is_new = any(x._latest[0].serial >= start or x._memory.protection == SHARED for x in stored.tensors)
+            if is_new or len(stored.sizes) > len(watch.sizes):
                 raise self._error("it stores a tensor where the caller would see it; return it instead")
 
     def _error(self, message: str) -> Error:
@@ -211,11 +213,13 @@ def _input(name: str, shape: tuple[Index, ...], array: Array) -> tuple[Node, Ten
 def _results(returned: list[Any]) -> tuple[list[object], dict[str, Node]]:
     results, outputs = list[object](), dict[str, Node]()
     for leaf in returned:
+        if isinstance(leaf, str) and SHOWN_AS in leaf:
+            raise refused(UnsupportedError("a tensor has no value until the call, so it cannot become text"))
         if isinstance(leaf, IMMUTABLE):
             results.append(leaf)
             continue
         if not isinstance(leaf, Tensor | sizes.Size | np.ndarray):
-            raise UnsupportedError(f"a compiled function cannot return a {type(leaf).__name__}")
+            raise refused(UnsupportedError(f"a compiled function cannot return a {type(leaf).__name__}"))
         x = as_array(tensor_of(leaf)) if isinstance(leaf, np.ndarray) else tensor_of(leaf)
         results.append(Result(is_complex(x), x._is_scalar, x._is_weak or isinstance(leaf, sizes.Size)))
         outputs[f"output{len(outputs)}"] = (call(np.stack, parts_of(x), -1) if is_complex(x) else x)._parts[0]

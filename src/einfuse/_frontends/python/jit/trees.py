@@ -1,10 +1,12 @@
 """Arguments and results: tuples, lists, dicts and dataclasses, nested around leaves."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 Structure = Any  # nested tuples, which can be hashed
+_DICTS = (dict, OrderedDict)
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -12,8 +14,8 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
     kind = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
         return kind, None, tuple([flatten(item, leaves) for item in tree])
-    if kind is dict or hasattr(kind, "__dataclass_fields__"):
-        items = tree if kind is dict else _attributes(tree)
+    if kind in _DICTS or hasattr(kind, "__dataclass_fields__"):
+        items = tree if kind in _DICTS else _attributes(tree)
         return kind, tuple(items), tuple([flatten(item, leaves) for item in items.values()])
     leaves.append(tree)
     return None
@@ -31,8 +33,8 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     items = [unflatten(part, leaves) for part in parts]
     if names is None:
         return kind(items) if kind is tuple or kind is list else kind._make(items)
-    if kind is dict:
-        return dict(zip(names, items, strict=True))
+    if kind in _DICTS:
+        return kind(zip(names, items, strict=True))
     instance = object.__new__(kind)
     for name, item in zip(names, items, strict=True):
         object.__setattr__(instance, name, item)

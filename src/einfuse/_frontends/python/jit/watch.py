@@ -18,6 +18,7 @@ import numpy as np
 from einfuse._base.arrays import shared_array
 from einfuse._frontends.python.jit.code import is_authors, names_in
 from einfuse._frontends.python.replay import content_digest
+from einfuse._frontends.python.sizes import Size
 from einfuse._frontends.python.tensor import Tensor
 
 _PURE_PACKAGES = {"numpy", "einfuse", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools"}
@@ -40,7 +41,8 @@ IMMUTABLE = (
     np.bool_,
     enum.Enum,
 )
-_INERT = (*IMMUTABLE, slice, np.finfo, np.iinfo, types.MemberDescriptorType, types.GetSetDescriptorType)
+_INERT = (*IMMUTABLE, enum.EnumType, slice, np.finfo, np.iinfo, types.MemberDescriptorType, types.GetSetDescriptorType)
+_INERT_NAMES = {"_tuplegetter", "FrozenInstanceError"}  # which named tuples and frozen dataclasses refer to
 _CONTAINERS = (tuple, list, set, frozenset, dict)
 _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"), functools.partial: ("func", "args", "keywords"), property: ("fget",),
@@ -56,13 +58,14 @@ class Watch:
     def __init__(self, roots: Iterable[object], package: str) -> None:
         self.is_blind = False
         self.tensors: list[Tensor] = []
+        self.sizes: list[Size] = []
         self._package = package
         self._references: list[tuple[Callable[[], object], object]] = []
         self._containers: list[tuple[Any, list[object]]] = []
         self._arrays: list[tuple[object, object]] = []
         self._pending, self._attributes = list(roots), set[str]()
         self._holders: list[tuple[object, set[str]]] = []  # each with the attributes that have been followed
-        self._classes: dict[type, bool] = {}  # whether the code can name each, and so call it
+        self.classes: dict[type, bool] = {}  # whether the code can name each, and so call it
         self._reaches_classes = False  # through their instances
         seen: dict[int, object] = {}
         while self._pending and len(seen) < _MOST_OBJECTS:
@@ -81,9 +84,21 @@ class Watch:
             if get() is not value:
                 return False
         for container, items in self._containers:
-            if len(now := _items(container)) != len(items) or not all(map(operator.is_, now, items)):
+            if not _has_only(container, items):
                 return False
         return all(_state(array) == state for array, state in self._arrays)
+
+    def undo(self) -> None:
+        """Puts back the variables, attributes and items that have changed."""
+        for get, value in self._references:
+            if isinstance(get, functools.partial) and get() is not value:
+                _put_back(get.func, get.args, value)
+        for container, items in self._containers:
+            if not _has_only(container, items):
+                container.clear()
+                half = len(items) // 2
+                contents = dict(zip(items[:half], items[half:], strict=True)) if isinstance(container, dict) else items
+                (container.extend if isinstance(container, list) else container.update)(contents)
 
     def _follow(self, get: Callable[..., object], *arguments: object) -> object:
         value = get(*arguments)
@@ -94,9 +109,13 @@ class Watch:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
+        if (value if isinstance(value, type) else kind).__name__ in _INERT_NAMES:
+            return
         if isinstance(value, Tensor):
             self.tensors.append(value)
             self._references.append((lambda: value._parts, value._parts))
+        elif isinstance(value, Size):
+            self.sizes.append(value)
         elif hasattr(kind, "__dlpack__"):
             self._arrays.append((value, state := _state(value)))
             self.is_blind |= state is None
@@ -142,14 +161,14 @@ class Watch:
             self._pending.append(sys.modules.get(name) or iter(()))  # one that is relative or unloaded cannot be seen
 
     def _visit_class(self, kind: type, is_named: bool) -> None:
-        if kind not in self._classes:
+        if kind not in self.classes:
             self._holders.append((kind, set()))
-        self._classes[kind] = is_named or self._classes.get(kind, False)
+        self.classes[kind] = is_named or self.classes.get(kind, False)
         self._pending += [base for base in kind.__bases__ if is_named or not is_authors(base, self._package)]
 
     def _visit_instance(self, value: Any) -> None:
         if isinstance(value, _CONTAINERS):
-            self._containers += [] if isinstance(value, tuple) else [(value, _items(value))]
+            self._containers += [] if isinstance(value, tuple | frozenset) else [(value, _items(value))]
             self._pending += _items(value)
         own = [kind for kind in type(value).__mro__ if is_authors(kind, self._package)]
         others = {kind for kind in type(value).__mro__ if kind not in own and kind.__module__ not in ("abc", "typing")}
@@ -165,7 +184,7 @@ class Watch:
             if isinstance(holder, type):  # Python calls special methods by itself
                 methods = {name for name, x in vars(holder).items() if isinstance(x, types.FunctionType)}
                 names |= {name for name in methods - _NOT_IMPLICIT if name.startswith("__")} - followed
-                if self._classes[holder] or self._reaches_classes:
+                if self.classes[holder] or self._reaches_classes:
                     names |= {"__init__"} - followed
             followed |= names
             if isinstance(holder, types.ModuleType) and not is_authors(holder, self._package):
@@ -187,6 +206,19 @@ def _stored(holder: object, name: str) -> object:
     if isinstance(getattr(type(holder), name, None), types.MemberDescriptorType):
         return getattr(holder, name, _ABSENT)
     return getattr(holder, "__dict__", {}).get(name, _ABSENT)
+
+
+def _put_back(get: Any, arguments: tuple[Any, ...], value: object) -> None:
+    holder, name = (arguments[0], "cell_contents") if get is _content else arguments[:2]
+    if isinstance(variables := getattr(get, "__self__", None), dict):
+        variables.pop(holder) if value is _ABSENT else variables.update({holder: value})
+    else:
+        base: Any = type if isinstance(holder, type) else object
+        base.__delattr__(holder, name) if value is _ABSENT else base.__setattr__(holder, name, value)
+
+
+def _has_only(container: Any, items: list[object]) -> bool:
+    return len(now := _items(container)) == len(items) and all(map(operator.is_, now, items))
 
 
 def _content(cell: types.CellType) -> object:

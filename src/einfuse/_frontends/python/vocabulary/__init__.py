@@ -5,6 +5,7 @@ A function takes NumPy's arguments under NumPy's names. One that it does not dec
 
 from einfuse._frontends.python.vocabulary import (
     creation,
+    editing,
     fourier,
     indexing,
     joins,
@@ -13,8 +14,9 @@ from einfuse._frontends.python.vocabulary import (
     reductions,
     shapes,
     sorting,
+    special,
     ufuncs,
 )
 
 __all__ = ["creation", "fourier", "indexing", "joins", "numerical", "products", "reductions", "shapes", "sorting"]
-__all__ += ["ufuncs"]
+__all__ += ["editing", "special", "ufuncs"]

@@ -53,6 +53,12 @@ def _sqrt(z: Tensor) -> Tensor:
     return from_parts(xp.where(x < 0, small, large), xp.copysign(xp.where(x < 0, large, small), y))
 
 
+def _tanh(z: Tensor) -> Tensor:
+    x, y = parts_of(z)
+    t, u = xp.tanh(x), xp.tan(y)
+    return _divide(from_parts(t, u), from_parts(xp.ones_like(t), t * u))
+
+
 def _power(base: Tensor, exponent: Tensor) -> Value:
     known = None if exponent.ndim else known_value(exponent._parts)
     if known is None or known.imag or not known.real.item().is_integer() or abs(known) > _LARGEST_EXPANDED_POWER:
@@ -95,6 +101,8 @@ COMPLEX: dict[str, Callable[..., Value]] = {
     "power": _power,
     "sin": _from_both(lambda x, y: (xp.sin(x) * xp.cosh(y), xp.cos(x) * xp.sinh(y))),
     "cos": _from_both(lambda x, y: (xp.cos(x) * xp.cosh(y), -xp.sin(x) * xp.sinh(y))),
+    "tan": lambda z: -1j * _tanh(1j * z),
+    "tanh": _tanh,
     "sinh": _from_both(lambda x, y: (xp.sinh(x) * xp.cos(y), xp.cosh(x) * xp.sin(y))),
     "cosh": _from_both(lambda x, y: (xp.cosh(x) * xp.cos(y), xp.sinh(x) * xp.sin(y))),
 }

@@ -41,35 +41,40 @@ def _array(object: Value, dtype: Any = None, *, copy: bool | None = True, order:
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
 
-implements(np.asarray, np.asanyarray)(lambda a, dtype=None, order="K": _array(a, dtype, copy=None, order=order or "K"))
+implements(np.asarray, np.asanyarray)(
+    lambda a, dtype=None, order="K", *, copy=None: _array(a, dtype, copy=copy, order=order or "K")
+)
+implements(np.asfortranarray)(lambda a, dtype=None: at_least_1d(_array(a, dtype, copy=None, order="F")))
 implements(np.ascontiguousarray)(lambda a, dtype=None: at_least_1d(_array(a, dtype, copy=None, order="C")))
 
 
 @implements(np.astype)
-def _astype(x: Value, dtype: Any, *, copy: bool = True) -> Tensor:
-    result = _array(x, numpy_type(dtype), copy=copy)
+def _astype(x: Value, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> Tensor:
+    if not np.can_cast(tensor_of(x).dtype, numpy_type(dtype), casting):
+        raise TypeError(f"cannot cast {x.dtype} to {numpy_type(dtype)} by the rule {casting!r}")
+    result = _array(x, numpy_type(dtype), copy=copy, order=order)
     return result[()] if isinstance(x, Tensor) and x._is_scalar else result
 
 
 @implements(np.full)
-def full(shape: Value, fill_value: Value, dtype: Any = None) -> Tensor:
-    return copy(spread(tensor_of(fill_value, dtype), shape), "C")
+def full(shape: Value, fill_value: Value, dtype: Any = None, order: str = "C") -> Tensor:
+    return copy(spread(tensor_of(fill_value, dtype), shape), order)
 
 
 @implements(np.full_like)
-def _full_like(a: Value, fill_value: Value, dtype: Any = None, *, shape: Value = None) -> Tensor:
+def _full_like(a: Value, fill_value: Value, dtype: Any = None, order: str = "K", *, shape: Value = None) -> Tensor:
     x = tensor_of(a)
     result = full(x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype)
-    result._is_dense = x._is_dense or result.ndim < 2
+    result._is_dense = order == "C" or (order != "F" and x._is_dense) or result.ndim < 2
     return result
 
 
 def _filled(value: int) -> Callable[..., Tensor]:
-    return lambda shape, dtype=None: full(shape, value, np.float64 if dtype is None else dtype)
+    return lambda shape, dtype=None, order="C": full(shape, value, np.float64 if dtype is None else dtype, order)
 
 
 def _filled_like(value: int) -> Callable[..., Tensor]:
-    return lambda a, dtype=None, *, shape=None: _full_like(a, value, dtype, shape=shape)
+    return lambda a, dtype=None, order="K", *, shape=None: _full_like(a, value, dtype, order, shape=shape)
 
 
 implements(np.zeros, np.empty)(_filled(0))
@@ -82,7 +87,7 @@ implements(np.ones_like)(_filled_like(1))
 def _arange(start: Value, stop: Value = None, step: Value = 1, dtype: Any = None) -> Tensor:
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(map(is_whole, (start, stop, step))):
-        bounds = [int(x) if is_whole(x) else x.item() if isinstance(x, Tensor) else x for x in (start, stop, step)]
+        bounds = [int(x) if is_whole(x) else x._number() if isinstance(x, Tensor) else x for x in (start, stop, step)]
         return tensor_of(np.arange(*bounds, dtype=dtype))
     step = int(step)
     if not step:
@@ -98,7 +103,8 @@ def _linspace(start: Value, stop: Value, num: Value = 50, endpoint: bool = True,
         raise UnsupportedError("numpy.linspace cannot be compiled for integers")
     places = reshaped(positions(num), [num, *[1] * max(first.ndim, last.ndim)])
     steps = tensor_of(derived(lambda n: maximum(n - int(endpoint), 1), num), first.dtype)
-    values = cast(places, first.dtype) * ((last - first) / steps) + first
+    # As a difference, which is never fused. The last bit decides which bin a value on an edge falls in.
+    values = first - cast(places, first.dtype) * ((first - last) / steps)
     return tensor_of(where((places == num - 1) & (places > 0), last, values) if endpoint else values, dtype)
 
 
@@ -129,6 +135,22 @@ def _diag(v: Value, k: int = 0) -> Value:
     (n,) = x.shape
     row = xp.pad(x, (max(k, 0), max(-k, 0)))
     return where(_offsets(n + abs(k), None) == k, row, np.zeros((), x.dtype))
+
+
+implements(np.diagflat)(lambda v, k=0: _diag(ravel(v), k))
+
+
+@implements(np.vander)
+def _vandermonde(x: Value, N: Value = None, increasing: bool = False) -> Value:
+    x = tensor_of(x)
+    x = tensor_of(x, np.promote_types(x.dtype, int))
+    powers = x[:, None] ** cast(positions(x.shape[0] if N is None else N), x.dtype)
+    return powers if increasing else powers[:, ::-1]
+
+
+@implements(np.logspace)
+def _logspace(start: Value, stop: Value, num: Value = 50, endpoint: bool = True, base: Value = 10.0) -> Value:
+    return xp.power(base, _linspace(start, stop, num, endpoint))
 
 
 @implements(np.meshgrid)

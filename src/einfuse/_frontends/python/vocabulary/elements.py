@@ -133,6 +133,7 @@ COMPOSED: dict[str, Element] = {
     "hypot": arithmetic.hypot,
     "cbrt": arithmetic.cube_root,
     "expit": scalars.sigmoid,
+    "xlogy": lambda x, y: select(apply("and", apply("eq", x, 0), apply("eq", y, y)), 0, mul(x, apply("log", y))),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: mul(x, math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: mul(x, 180 / math.pi)),
 }

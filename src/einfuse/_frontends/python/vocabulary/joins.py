@@ -78,6 +78,7 @@ def _split(ary: Value, indices_or_sections: Value, axis: int = 0) -> list[Tensor
 
 
 implements(np.vsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0))
+implements(np.dsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2))
 implements(np.hsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections, int(np.ndim(ary) > 1)))
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from einfuse._base.errors import UnsupportedError
-from einfuse._frontends.python.dispatch import Value, implements, xp
+from einfuse._frontends.python.dispatch import Value, call, implements, xp
 from einfuse._frontends.python.operands import as_array, from_parts, inexact, is_complex, operand, parts_of, tensor_of
 from einfuse._frontends.python.tensor import Tensor
 from einfuse._frontends.python.vocabulary.indexing import where
 from einfuse._frontends.python.vocabulary.joins import along, concatenate
 from einfuse._frontends.python.vocabulary.reductions import axes_in
-from einfuse._frontends.python.vocabulary.shapes import moveaxis, spread
+from einfuse._frontends.python.vocabulary.shapes import moveaxis, ravel, spread
 
 
 @implements(np.clip)
@@ -36,13 +36,18 @@ def _round(a: Value, decimals: int = 0) -> Value:
 
 
 implements(np.fix)(lambda x: xp.trunc(x))
+implements(np.isreal)(lambda x: xp.imag(x) == 0)
+implements(np.iscomplex)(lambda x: xp.imag(x) != 0)
 implements(np.isposinf)(lambda x: tensor_of(x) == math.inf)
 implements(np.isneginf)(lambda x: tensor_of(x) == -math.inf)
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Value, *, nan: Value = 0.0, posinf: Value = None, neginf: Value = None) -> Value:
+def _nan_to_num(x: Value, copy: bool = True, nan: Value = 0.0, posinf: Value = None, neginf: Value = None) -> Value:
     x = tensor_of(x)
+    if not copy and not x._is_scalar:
+        x[...] = _nan_to_num(x, True, nan, posinf, neginf)
+        return x
     if is_complex(x):
         return from_parts(*(_nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in parts_of(x)))
     if x.dtype.kind in "biu":
@@ -64,6 +69,12 @@ def _is_close(a: Value, b: Value, rtol: Value = 1e-5, atol: Value = 1e-8, equal_
 
 
 implements(np.allclose)(lambda *args, **options: _is_close(*args, **options).all())
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Value, a2: Value, equal_nan: bool = False) -> Value:
+    x, y = tensor_of(a1), tensor_of(a2)
+    return x.shape == y.shape and call(bool, ((x == y) | xp.isnan(x) & xp.isnan(y) & equal_nan).all())
 
 
 @implements(np.angle)
@@ -102,17 +113,46 @@ def _diff(a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: V
     return x
 
 
+@implements(np.ediff1d)
+def _ediff1d(ary: Value, to_end: Value = None, to_begin: Value = None) -> Tensor:
+    steps = _diff(ravel(ary))
+    return concatenate([x for x in (to_begin, steps, to_end) if x is not None], None, dtype=steps.dtype)
+
+
+@implements(np.unwrap)
+def _unwrap(p: Value, discont: Value = None, axis: int = -1, *, period: Value = 2 * math.pi) -> Value:
+    x, half = tensor_of(p), period / 2
+    steps = _diff(x, axis=axis)
+    if xp.result_type(x, period).kind != "f":
+        raise UnsupportedError("only floats can be unwrapped")
+    wrapped = (steps + half) % period - half
+    wrapped = where((wrapped == -half) & (steps > 0), half, wrapped)
+    turns = where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
+    return concatenate([along(x, axis, None, 1), along(x, axis, 1, None) + turns.cumsum(axis)], axis)
+
+
+def _slopes(u: Tensor, spacing: Value, edge_order: int) -> list[Tensor]:
+    """Along the first axis: at the start, inside and at the end. `spacing` is a step, or the coordinates."""
+    if np.ndim(spacing):
+        h = _diff(inexact(spacing))[(..., *[None] * (u.ndim - 1))]
+        d = _diff(u, axis=0) / h
+        inside = (h[1:] * d[:-1] + h[:-1] * d[1:]) / (h[1:] + h[:-1])
+    else:
+        d, inside = _diff(u, axis=0) / spacing, (u[2:] - u[:-2]) / (2.0 * spacing)
+    # The slope of a parabola is linear, and a difference is the slope midway.
+    first, last = (d[end] if edge_order == 1 else 2 * d[end] - inside[end] for end in (0, -1))
+    return [first[None], inside, last[None]]
+
+
 @implements(np.gradient)
-def _gradient(f: Value, *varargs: Value, axis: Value = None) -> Value:
+def _gradient(f: Value, *varargs: Value, axis: Value = None, edge_order: int = 1) -> Value:
     x = inexact(f)
     axes = axes_in(x, axis)
-    if any(map(np.ndim, varargs)):
-        raise UnsupportedError("a gradient can be compiled only for even spacings")
-    slopes = []
-    for place, step in zip(axes, varargs if len(varargs) > 1 else (varargs or (1.0,)) * len(axes), strict=True):
-        u = moveaxis(x, place, 0)
-        pieces = [(u[1] - u[0])[None] / step, (u[2:] - u[:-2]) / (2.0 * step), (u[-1] - u[-2])[None] / step]
-        slopes.append(moveaxis(concatenate(pieces, dtype=x.dtype), 0, place))
+    spacings = varargs if len(varargs) > 1 else (varargs or (1.0,)) * len(axes)
+    slopes = [
+        moveaxis(concatenate(_slopes(moveaxis(x, place, 0), spacing, edge_order), dtype=x.dtype), 0, place)
+        for place, spacing in zip(axes, spacings, strict=True)
+    ]
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 

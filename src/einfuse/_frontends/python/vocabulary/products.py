@@ -108,6 +108,16 @@ def _multi_dot(arrays: Sequence[Value]) -> Tensor:
     return result
 
 
+@implements(np.linalg.matrix_power)
+def _matrix_power(a: Value, n: int) -> Tensor:
+    x = result = tensor_of(a)
+    if n < 1:
+        raise UnsupportedError("only a positive power of a matrix can be compiled")
+    for bit in f"{n:b}"[1:]:
+        result = result @ result @ x if bit == "1" else result @ result
+    return result
+
+
 @implements(np.kron)
 def _kron(a: Value, b: Value) -> Tensor:
     rank = max(np.ndim(a), np.ndim(b))

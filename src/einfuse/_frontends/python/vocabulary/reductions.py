@@ -1,6 +1,7 @@
 """Reductions and scans."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from einfuse._frontends.python.operands import (
     apply_to_parts,
     cast,
     inexact,
+    insisting,
     is_complex,
     is_float,
     numpy_type,
@@ -64,7 +66,7 @@ def reduce(
 ) -> Value:
     if ufunc in (np.fmax, np.fmin):
         return _nan_extreme(np.maximum if ufunc is np.fmax else np.minimum, a, axis, keepdims=keepdims)
-    if ufunc is np.logaddexp and (dtype, initial, where) == (None, None, True):
+    if ufunc is np.logaddexp and dtype is None and initial is None and where is True:
         x = inexact(a)
         return apply(_log_sum_exp, x, axes_in(x, axis), keepdims)
     x, reducer = _prepared(ufunc, a, dtype)
@@ -219,6 +221,18 @@ implements(np.argmax)(_place_of(Reducer.MAX))
 implements(np.argmin)(_place_of(Reducer.MIN))
 
 
+def _place_past_nan(reducer: Reducer, fill: float) -> Callable[..., Tensor]:
+    def place(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        found = _place_of(reducer)(_without_nan(fill)(a), axis, keepdims=keepdims)
+        return insisting(found, ~xp.isnan(tensor_of(a)).all(axis), "a slice holds nothing but NaN")
+
+    return place
+
+
+implements(np.nanargmax)(_place_past_nan(Reducer.MAX, -math.inf))
+implements(np.nanargmin)(_place_past_nan(Reducer.MIN, math.inf))
+
+
 @implements(np.linalg.norm)
 def _norm(x: Value, ord: Value = None, axis: Value = None, keepdims: bool = False) -> Value:
     x = inexact(x)
@@ -226,11 +240,24 @@ def _norm(x: Value, ord: Value = None, axis: Value = None, keepdims: bool = Fals
     if ord is None or ord == {1: 2, 2: "fro"}.get(len(axes)):
         squares = [xp.square(part) for part in parts_of(x)]
         return xp.sqrt(total(sum(squares[1:], squares[0]), axes, keepdims=keepdims))
-    if len(axes) != 1:
-        raise UnsupportedError(f"the norm of order {ord} of a matrix cannot be compiled")
     sizes = abs(x)
+    if len(axes) != 1:
+        if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+            raise UnsupportedError(f"the norm of order {ord} of a matrix cannot be compiled")
+        sums = total(sizes, axes[abs(ord) != 1], keepdims=True)
+        return (sums.max if ord > 0 else sums.min)(axes, keepdims=keepdims)
     if ord in (math.inf, -math.inf):
         return (sizes.max if ord > 0 else sizes.min)(axes, keepdims=keepdims)
     if ord == 0:
         return total(sizes != 0, axes, sizes.dtype, keepdims=keepdims)
     return total(sizes ** float(ord), axes, keepdims=keepdims) ** (1 / float(ord))
+
+
+implements(np.linalg.matrix_norm)(lambda x, /, *, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims))
+
+
+@implements(np.linalg.vector_norm)
+def _vector_norm(x: Value, /, *, axis: int | None = None, keepdims: bool = False, ord: Value = 2) -> Value:
+    if axis is None:
+        return reshaped(_norm(ravel(x), ord), [1] * np.ndim(x) * keepdims)
+    return _norm(x, ord, operator.index(axis), keepdims)

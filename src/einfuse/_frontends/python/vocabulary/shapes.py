@@ -141,6 +141,12 @@ def moveaxis(a: Value, source: Value, destination: Value) -> Tensor:
     return transpose(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
 
 
+@implements(np.rollaxis)
+def _rollaxis(a: Value, axis: int, start: int = 0) -> Tensor:
+    axis, start = normalize_axis_index(axis, np.ndim(a)), start + np.ndim(a) * (start < 0)
+    return moveaxis(a, axis, start - (axis < start))
+
+
 @implements(np.swapaxes)
 def swapaxes(a: Value, axis1: int, axis2: int) -> Tensor:
     order = list(range(np.ndim(a)))

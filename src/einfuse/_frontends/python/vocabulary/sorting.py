@@ -1,6 +1,7 @@
 """Sorting, searching and counting."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from einfuse._expr import build
 from einfuse._expr.index import Index, IndexLike
 from einfuse._expr.scalar import Expr
 from einfuse._frontends.python.dispatch import Value, call, implements, xp
-from einfuse._frontends.python.operands import apply, apply_several, cast, inexact, promoted_arrays, tensor_of
+from einfuse._frontends.python.operands import apply, apply_several, cast, inexact, promoted, promoted_arrays, tensor_of
 from einfuse._frontends.python.sizes import count_of, symbolic
 from einfuse._frontends.python.tensor import Tensor
-from einfuse._frontends.python.vocabulary.indexing import take, where
+from einfuse._frontends.python.vocabulary.indexing import where
 from einfuse._frontends.python.vocabulary.reductions import axes_in
 from einfuse._frontends.python.vocabulary.shapes import moveaxis, ravel, reshaped
 from einfuse._frontends.python.vocabulary.slices import sorted_along
@@ -27,6 +28,7 @@ from einfuse._tensor import ir
 
 _PLACE_BITS = 32
 _LONGEST_COUNTED = 64
+_ROUNDINGS = {"lower": xp.floor, "higher": xp.ceil, "nearest": xp.rint}
 
 
 def _sorted(a: Value, axis: int | None, gives_places: bool) -> Tensor:
@@ -41,9 +43,8 @@ implements(np.partition)(lambda a, kth, axis=-1: _sorted(a, axis, False))
 implements(np.argpartition)(lambda a, kth, axis=-1: _sorted(a, axis, True))
 
 
-def _ordered_samples(a: Value, axis: Value, keepdims: bool) -> tuple[Tensor, list[Value]]:
+def _ordered_samples(x: Tensor, axis: Value, keepdims: bool) -> tuple[Tensor, list[Value]]:
     """With the axes to reduce as one that is first and sorted; and the shape of a result."""
-    x = inexact(a)
     axes = axes_in(x, axis)
     kept = [n for place, n in enumerate(x.shape) if place not in axes]
     rows = reshaped(moveaxis(x, axes, range(-len(axes), 0)), [*kept, count_of(x.shape[place] for place in axes)])
@@ -53,32 +54,60 @@ def _ordered_samples(a: Value, axis: Value, keepdims: bool) -> tuple[Tensor, lis
 
 @implements(np.median)
 def _median(a: Value, axis: Value = None, *, keepdims: bool = False) -> Tensor:
-    ordered, shape = _ordered_samples(a, axis, keepdims)
+    ordered, shape = _ordered_samples(inexact(a), axis, keepdims)
     n, last = ordered.shape[0], ordered[-1]
     return reshaped(where(xp.isnan(last), last, ordered[(n - 1) // 2 : n // 2 + 1].mean(0)), shape)
 
 
-@implements(np.quantile)
-def _quantile(a: Value, q: Value, axis: Value = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
-    shares = np.asarray(q, np.float64)
-    if method != "linear":
+def _quantile(
+    skips_nan: bool,
+    whole: int,
+    a: Value,
+    q: Value,
+    axis: Value = None,
+    *,
+    method: Any = "linear",
+    keepdims: bool = False,
+) -> Tensor:
+    q = q._number() if isinstance(q, Tensor) and q._is_weak else q
+    q = q / whole if type(q) in (int, float) else np.asarray(q) / whole
+    if method not in (*_ROUNDINGS, "linear", "midpoint"):
         raise UnsupportedError(f"quantiles by the method {method!r} cannot be compiled")
-    if not ((shares >= 0) & (shares <= 1)).all():
-        raise ProgramError("a quantile must lie between the least element and the greatest")
-    ordered, shape = _ordered_samples(a, axis, keepdims)
-    last = ordered.shape[0] - 1
-    places = tensor_of(shares) * last
-    below = xp.floor(places).astype(np.int64)
-    low, high = take(ordered, below, 0), take(ordered, xp.minimum(below + 1, last), 0)
-    dtype = np.quantile(np.ones(1, tensor_of(a).dtype), q if type(q) in (int, float) else np.asarray(q)).dtype
-    share = reshaped(cast(places - below, xp.result_type(dtype, low)), [*shares.shape, *[1] * (ordered.ndim - 1)])
-    between = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-    return reshaped(cast(where(xp.isnan(ordered[-1]), ordered[-1], between), dtype), [*shares.shape, *shape])
+    x, shares = tensor_of(a), np.asarray(q, np.float64)
+    dtype = (np.nanquantile if skips_nan else np.quantile)(np.ones(2, x.dtype), q, method=method).dtype
+    ordered, shape = _ordered_samples(x if method in _ROUNDINGS else inexact(x), axis, keepdims)
+    last = xp.maximum((ordered == ordered).sum(0) - 1, 0) if skips_nan else ordered.shape[0] - 1
+    places = tensor_of(shares.reshape(-1, *[1] * (ordered.ndim - 1))) * last
+    below = _ROUNDINGS.get(method, xp.floor)(places).astype(np.int64)
+    low = found = xp.take_along_axis(ordered, below, 0)
+    if method not in _ROUNDINGS:
+        high = xp.take_along_axis(ordered, xp.minimum(below + 1, last), 0)
+        share = cast(places - below if method == "linear" else (places > below) / 2, xp.result_type(dtype, low))
+        found = where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
+    found = found if skips_nan else where(xp.isnan(ordered[-1]), ordered[-1], found)
+    return reshaped(cast(found, dtype), [*shares.shape, *shape])
 
 
-@implements(np.percentile)
-def _percentile(a: Value, q: Value, axis: Value = None, **options: Any) -> Tensor:
-    return _quantile(a, q / 100 if type(q) in (int, float) else np.asarray(q) / 100, axis, **options)
+implements(np.quantile)(partial(_quantile, False, 1))
+implements(np.percentile)(partial(_quantile, False, 100))
+implements(np.nanquantile)(partial(_quantile, True, 1))
+implements(np.nanpercentile)(partial(_quantile, True, 100))
+
+
+@implements(np.nanmedian)
+def _nan_median(a: Value, axis: Value = None, *, keepdims: bool = False) -> Tensor:
+    ordered, shape = _ordered_samples(inexact(a), axis, keepdims)
+    count = xp.maximum((ordered == ordered).sum(0, keepdims=True), 1)
+    return reshaped(xp.take_along_axis(ordered, xp.concatenate([count - 1, count]) // 2, 0).mean(0), shape)
+
+
+@implements(np.lexsort)
+def _lexsort(keys: Sequence[Value], axis: int = -1) -> Tensor:
+    first, *others = map(tensor_of, keys)
+    order = _sorted(first, axis, True)
+    for key in others:
+        order = xp.take_along_axis(order, _sorted(xp.take_along_axis(key, order, axis), axis, True), axis)
+    return order
 
 
 @implements(np.searchsorted)
@@ -173,20 +202,37 @@ def _sums_by_bin(g: Builder, places: ir.Tensor, terms: ir.Tensor, least: Index) 
     return subscripts.assign(g, zeros, {0: subscripts.from_front_only(g, places)}, terms, ir.Reducer.SUM)
 
 
-@implements(np.histogram)
-def _histogram(a: Value, bins: Value = 10, range: Sequence[Value] | None = None, *, weights: Value = None) -> Value:
-    x = ravel(a)
+def _binned(x: Tensor, bins: Value, ends: Sequence[Value] | None) -> tuple[Tensor, Tensor]:
+    """The bin of each element, with one more at each end for what lies outside; and the edges."""
     if isinstance(bins, str):
         raise UnsupportedError(f"bins by the rule {bins!r} cannot be compiled")
     if np.ndim(bins):
         edges = tensor_of(bins)
     else:
-        dtype = xp.result_type(inexact(x), *(range or ()))
-        low, high = (tensor_of(end, dtype) for end in range or (x.min(), x.max()))
-        margin = where(low == high, 0.5, np.zeros((), dtype))
-        edges = call(np.linspace, low - margin, high + margin, bins + 1)
-    count = edges.shape[0] - 1
+        given = [x.min(), x.max()] if ends is None else list(ends)
+        dtype = xp.result_type(inexact(x), *given)
+        low, high = promoted(*given, 0.0)[:2]
+        margin = where(low == high, 0.5, np.zeros((), low.dtype))
+        edges = call(np.linspace, low - margin, high + margin, bins + 1, dtype=dtype)
+    return where(x == edges[-1], edges.shape[0] - 1, search_sorted(edges, x, "right")), edges
+
+
+def _tallied(binned: Sequence[tuple[Tensor, Tensor]], weights: Value) -> Value:
     terms = tensor_of(1) if weights is None else ravel(weights)
-    sums = call(np.zeros, count + 2, terms.dtype)  # with a bin at each end for what lies outside
-    xp.add.at(sums, where(x == edges[-1], count, search_sorted(edges, x, "right")), terms)
-    return sums[1:-1], edges
+    sums = call(np.zeros, [edges.shape[0] + 1 for _, edges in binned], terms.dtype)
+    xp.add.at(sums, tuple(places for places, _ in binned), terms)
+    return sums[(slice(1, -1),) * len(binned)]
+
+
+@implements(np.histogram)
+def _histogram(a: Value, bins: Value = 10, range: Value = None, density: Value = None, weights: Value = None) -> Value:
+    places, edges = _binned(ravel(a), bins, range)
+    sums = _tallied([(places, edges)], weights)
+    return sums / xp.diff(edges).astype(float) / sums.sum() if density else sums, edges
+
+
+@implements(np.histogram2d)
+def _histogram_2d(x: Value, y: Value, bins: Value = 10, range: Value = None, *, weights: Value = None) -> Value:
+    each = bins if isinstance(bins, Sequence | np.ndarray | Tensor) and len(bins) == 2 else (bins, bins)
+    binned = list(map(_binned, promoted_arrays(x, y), each, (None, None) if range is None else range))
+    return _tallied(binned, weights).astype(float), binned[0][1], binned[1][1]

@@ -18,6 +18,8 @@ from einfuse._frontends.python.operands import (
     as_array,
     cast,
     constant_of,
+    inexact,
+    insisting,
     is_complex,
     is_float,
     is_weak,
@@ -35,6 +37,7 @@ from einfuse._frontends.python.vocabulary.complex_numbers import COMPLEX
 from einfuse._frontends.python.vocabulary.elements import COMPOSED, DIRECT
 from einfuse._frontends.python.vocabulary.indexing import combine_at
 from einfuse._frontends.python.vocabulary.reductions import accumulate, reduce
+from einfuse._frontends.python.vocabulary.shapes import reshaped
 from einfuse._ops import broadcast
 from einfuse._ops.builder import Builder
 from einfuse._tensor import ir
@@ -84,15 +87,42 @@ def _operator(ufunc: np.ufunc, *inputs: Value) -> Value:
 
 def _on_python_numbers(ufunc: np.ufunc, *inputs: Value) -> Value:
     name = ufunc.__name__
-    if name in _COMPARISONS:
+    if name in _COMPARISONS and not any(isinstance(x, Tensor) and x._is_from_data for x in inputs):
         return _COMPARISONS[name](*(float(x) if isinstance(x, Size | Tensor) else x for x in inputs))
     if name == "power" and all(map(is_whole, inputs)):
         base, exponent = inputs[0], int(inputs[1])
         return count_of([base] * exponent) if 0 <= exponent <= _MOST_FACTORS else int(base) ** exponent
+    if not name.startswith("bitwise"):  # Python counts with truth values
+        inputs = tuple(_python_number(x, np.int64) if isinstance(x, Tensor) and x.dtype == bool else x for x in inputs)
     result = _ufunc(ufunc, "__call__", *inputs)
     for tensor in leaves(result):
+        if tensor.dtype.kind == "i" and name in ("multiply", "power", "left_shift"):
+            raise UnsupportedError("a Python integer that comes from data could outgrow 64 bits; keep NumPy's")
         tensor._is_weak = True
     return result
+
+
+def _python_number(x: Tensor, dtype: Any) -> Tensor:
+    number = Tensor(*cast(reshaped(x, []), np.dtype(dtype))._parts)
+    number._is_weak = True
+    return number
+
+
+@implements(int)
+def _int(x: Tensor) -> Tensor:
+    if not np.can_cast(x.dtype, np.int64):
+        x = insisting(x, abs(x.astype(np.float64)) < 2.0**63, "this number is no integer of 64 bits")
+    return _python_number(x, np.int64)
+
+
+implements(float)(lambda x: _python_number(x, np.float64))
+implements(bool)(lambda x: _python_number(x, bool))
+
+
+@implements(np.ndarray.item)
+def _item(x: Tensor, *place: Value) -> Tensor:
+    x = x[place] if len(place) > 1 else x.ravel()[place] if place else x
+    return _int(x) if x.dtype.kind in "iu" else _python_number(x, type(np.zeros((), x.dtype).item()))
 
 
 @implements("ufunc")
@@ -107,7 +137,7 @@ def _ufunc(ufunc: np.ufunc, method: str, *inputs: Value, out: Value = (), **opti
         return _in_numpy(getattr(ufunc, method), inputs, options, f"the ufunc {name}")
     mask = options.pop("where", True) if method == "__call__" else True
     match method:
-        case "__call__" if ufunc.signature:
+        case "__call__" if ufunc in implementations():
             result = call(ufunc, *inputs, **options)
         case "__call__" if name == "divmod" and not targets:
             return tuple(_ufunc(part, method, *inputs, where=mask, **options) for part in (np.floor_divide, np.mod))
@@ -183,3 +213,9 @@ def _on_elements(g: Builder, name: str, dtype: DType, *operands: ir.Tensor) -> i
         return build.cast(COMPOSED[name](*(build.cast(x, x.dtype.accumulator) for x in values)), dtype)
 
     return broadcast.elementwise(g, name, element, *operands)
+
+
+@implements(np.modf)
+def _fraction_and_whole(x: Value) -> tuple[Value, Value]:
+    whole = xp.trunc(x := inexact(x))
+    return xp.copysign(xp.where(xp.isinf(x), 0, x - whole), x), whole
