@@ -12,12 +12,14 @@ from einfuse._api.module import Kernel, Module
 from einfuse._api.onnxruntime.binding import IOBinding, OrtValue
 from einfuse._api.onnxruntime.options import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
     get_available_providers,
     get_device,
 )
+from einfuse._api.onnxruntime.options import without_effect as disable_telemetry_events
 from einfuse._api.onnxruntime.options import without_effect as set_default_logger_severity
 from einfuse._api.onnxruntime.replacement import replace_onnxruntime
 from einfuse._api.onnxruntime.session import InferenceSession
@@ -42,4 +44,10 @@ __all__ = ["Error", "FallbackWarning", "InferenceSession", "Kernel", "Module", "
 __all__ += ["compile", "generate", "jit", "load", "ops", "replace_onnxruntime", "tune"]
 # So that `import einfuse as onnxruntime` is enough.
 __all__ += ["ExecutionMode", "GraphOptimizationLevel", "IOBinding", "OrtValue", "RunOptions", "SessionOptions"]
-__all__ += ["get_available_providers", "get_device", "set_default_logger_severity"]
+__all__ += [
+    "ExecutionOrder",
+    "disable_telemetry_events",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]

@@ -1,5 +1,6 @@
 """Programs written for ONNX Runtime, run with either import."""
 
+import ctypes
 import queue
 import subprocess
 import sys
@@ -221,3 +222,16 @@ def test_a_library_is_moved_onto_einfuse(way, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, "einfuse [-1.] ['--help']\n"), done.stderr
     assert ("already imported ONNX Runtime, and keep it: __main__" in done.stderr) == (way == "late")
+
+
+def test_the_address_of_a_growing_result_is_that_of_its_elements():
+    session = session_for("(float[2, p] past, float[2, 1] x) => (float[2, ?] y) { y = Concat<axis=1>(past, x) }")
+    feeds = {"past": einfuse.OrtValue(X[:2]), "x": einfuse.OrtValue(X[:2, :1])}
+    (value,) = session.run_with_ort_values(None, feeds)
+    assert list((ctypes.c_float * 10).from_address(value.data_ptr())) == [0, 1, 2, 3, 0, 4, 5, 6, 7, 4]
+
+
+@pytest.mark.parametrize("arguments", [[["CPUExecutionProvider"]], [None, ["CPUExecutionProvider"], {"a": 1}]])
+def test_misplaced_options_are_refused(arguments):
+    with pytest.raises(einfuse.Error, match="must be"):
+        session_for(GRAPH, *arguments, w=W)

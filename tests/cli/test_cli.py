@@ -53,6 +53,23 @@ def test_a_numpy_function_is_a_model(einfuse, tmp_path):
     assert "no function other" in einfuse("run mine.py:other", 1)
 
 
+def test_strings_maps_and_sequences_go_by_their_own_names(einfuse):
+    text = """<ir_version: 8, opset_import: ["": 18, "ai.onnx.ml": 2]>
+    g (string[n] word, float[n, 2] x)
+        => (string[n] label, string[n] same, seq(map(int64, float)) odds, seq(float) both) {
+        label = ai.onnx.ml.LabelEncoder<keys_strings=["a"], values_strings=["é"], default_string="?">(word)
+        same = Identity(word)  odds = ai.onnx.ml.ZipMap<classlabels_int64s=[3, 4]>(x)
+        both = SequenceConstruct(x, x) }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    np.savez("in.npz", word=["b", "a"], x=np.eye(2, dtype=np.float32))
+    assert "<einfuse" not in einfuse("run model.onnx --inputs in.npz --output out.npz")
+    eye = [[1, 0], [0, 1]]
+    want = {"label": ["?", "é"], "same": ["b", "a"], "odds": eye, "both.0": eye, "both.1": eye}
+    assert {name: array.tolist() for name, array in np.load("out.npz").items()} == want
+    os.rename("in.npz", "model.py")
+    assert "model.py" in einfuse("run model.py", 1)
+
+
 def test_run_reads_inputs_and_saves_outputs(einfuse):
     x, w = (np.random.default_rng(0).integers(5, size=shape).astype(np.float32) for shape in [(5, 24), (24, 40)])
     np.savez("in.npz", x=x, w=w)

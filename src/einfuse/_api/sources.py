@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import onnx
 
 _LONGEST_TEXT = 1 << 24
+_OTHER_FILES = "the name of an ONNX model must end in .onnx, and a function is given as FILE.py:FUNCTION"
 
 Shapes = Mapping[str, tuple[int, ...]]
 Values = Mapping[str, Array]
@@ -102,7 +103,10 @@ def _file(path: Path, target: AnyTarget | None, reading: Reading) -> Source:
         if path.suffix.lower() == ".efm":
             raise InputError(f"{path} is a saved module, which is already compiled; open it with einfuse.load")
         with path.open(encoding="utf-8-sig") as file:
-            return _einstein(file.read(_LONGEST_TEXT + 1))
+            text = file.read(_LONGEST_TEXT + 1)
+        if "einstein_v2" not in text and "input(" not in text:
+            raise InputError(f"{path} holds no einstein_v2 text; {_OTHER_FILES}")
+        return _einstein(text)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, and the name of an ONNX model must end in .onnx") from None
     except (OSError, ValueError) as error:

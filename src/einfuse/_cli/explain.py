@@ -4,6 +4,7 @@ import enum
 import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import assert_never
 
 from einfuse._api.module import Kernel
@@ -14,6 +15,7 @@ from einfuse._base.errors import InputError, NeedsValues
 from einfuse._base.origins import source_lines, with_names
 from einfuse._cli.subject import Report, Subject
 from einfuse._cli.terminal import amount, counted, plain, plain_lines
+from einfuse._host.saved.file import is_saved
 from einfuse._runtime.plan import Call
 from einfuse._tensor.ir import Program, Stage
 
@@ -35,6 +37,9 @@ def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
         if only not in calls:
             raise InputError(f"there is no kernel {only}; a run has {counted(len(calls), 'kernel')}, numbered from 0")
         calls = {only: calls[only]}
+    is_compiled = isinstance(subject.source, str | Path) and is_saved(subject.source)
+    if is_compiled and form in (Form.IMPORTED, Form.REWRITTEN, Form.LOOPS):
+        raise InputError(f"a saved module does not keep the form {form}; explain the model that it came from")
     kernels = [_kernel(subject, place, call) for place, call in calls.items()]
     match form:
         case None:

@@ -31,6 +31,8 @@ def traced(model: str, shapes: Mapping[str, tuple[int, ...]], feeds: Mapping[str
         parameters = inspect.signature(function).parameters
         given = {x: np.zeros(shape, np.float32) for x, shape in shapes.items()}
         given |= {x: array for x, array in (feeds or {}).items() if x in parameters}
+        if pairs := [x for x, array in given.items() if array.dtype.kind == "c"]:
+            raise InputError(f"{pairs[0]!r} is complex; a command takes the real and imaginary parts as two arguments")
         try:
             inspect.signature(function).bind(**given)
         except TypeError as error:

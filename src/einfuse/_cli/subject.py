@@ -22,6 +22,7 @@ from einfuse._cli.outputs import check_outputs
 from einfuse._cli.terminal import compile_progress, counted, duration, plain
 from einfuse._expr.index import ZERO, Index
 from einfuse._expr.memo import compiling
+from einfuse._frontends.boundary import Boundary, Texts, value_name
 from einfuse._host.executable import Executable
 from einfuse._host.samples import pick_sizes, random_feeds
 from einfuse._host.saved.file import is_saved, read_module
@@ -34,7 +35,7 @@ _COSTS = ("tasks", "cycles", "flops", "traffic")
 
 @dataclass
 class Subject:
-    """`arrays` are the feeds as `executable` takes them."""
+    """`arrays` are the feeds as `executable` takes them. `texts` are the strings among them."""
 
     name: str
     source: object
@@ -45,6 +46,7 @@ class Subject:
     arrays: list[Array]
     is_random: bool
     compile_seconds: float
+    texts: Texts
 
     @cached_property
     def _launches(self) -> list[tuple[int, Plan, Sized, int]]:
@@ -90,7 +92,9 @@ class Subject:
             "threads": None if self.is_on_gpu else self.settings.threads,
             "compile_seconds": self.compile_seconds,
             "random_inputs": self.is_random,
-            "inputs": {feed.name: {"dtype": str(array.dtype), "shape": array.shape} for feed, array in feeds},
+            "inputs": {
+                value_name(feed.name): {"dtype": str(array.dtype), "shape": array.shape} for feed, array in feeds
+            },
             "sizes": {size.name: value for size, value in sizes.items()},
             "kernel_count": len(self.launched),
             "records": self.executable.plan.records._asdict(),
@@ -129,6 +133,7 @@ def prepare(
     settings = settings_for(target or "cpu", threads, records=records, precision=precision)
     settings = with_state(settings, parse_state(state))
     source, shapes = open_model(model, shapes, feeds, [inputs, records], outputs)
+    texts: Texts = {}
     with compile_progress() as progress:
         start = time.perf_counter()
         if isinstance(source, str | Path) and is_saved(source):
@@ -146,6 +151,8 @@ def prepare(
             if module._executable is None:
                 raise InputError("the values of this model's inputs decide its shapes; give them with --inputs")
             feeds = random_feeds(module._feeds, pick_sizes(module._executable.plan))
+        else:
+            feeds = Boundary(feed.name for feed in module._feeds).encode(feeds, texts)
         if missing := [f"{feed.name!r} ({feed})" for feed in module._feeds if feed.name not in feeds]:
             raise InputError(f"{inputs} lacks the input {', '.join(missing)}; it holds {list(feeds)}")
         arrays = module._arrays([feeds[feed.name] for feed in module._feeds])
@@ -162,6 +169,7 @@ def prepare(
         arrays,
         inputs is None,
         seconds,
+        texts,
     )
 
 

@@ -87,6 +87,7 @@ class OrtValue:
         return f"tensor({name_of(self.element_type())})"
 
     def data_ptr(self) -> int:
+        self._value = np.asarray(self.numpy(), order="C")  # a cache that grows in place has gaps
         return self.numpy().ctypes.data
 
     def tensor_size_in_bytes(self) -> int:

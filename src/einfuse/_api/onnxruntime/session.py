@@ -31,7 +31,10 @@ _SETTINGS = ("target", "precision", "records")
 def _settings(providers: _Providers, options: _ProviderOptions) -> dict[str, Any]:
     """What the options of the CPU's provider say to `compile`. As in ONNX Runtime, any other gives a warning."""
     settings: dict[str, Any] = {}
-    for place, provider in enumerate([providers] if isinstance(providers, str) else providers or [PROVIDER]):
+    providers = [providers] if isinstance(providers, str) else providers or [PROVIDER]
+    if options and (isinstance(options, Mapping) or len(options) != len(providers)):
+        raise InputError("provider_options must be a list with one dict for each provider")
+    for place, provider in enumerate(providers):
         name, given = (provider, options[place] if options else {}) if isinstance(provider, str) else provider
         if name == PROVIDER:
             settings |= {key: value for key, value in (given or {}).items() if key in _SETTINGS}
@@ -59,6 +62,8 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         stored = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         self._sess_options = options = sess_options or SessionOptions()
+        if not hasattr(options, "intra_op_num_threads"):
+            raise InputError(f"the second argument must be SessionOptions, not a {type(options).__name__}")
         self._saved = load(stored) if is_saved(stored) else None
         if self._saved:
             self._model = Interface.of_ports((plan := self._saved._compiled().plan).feeds, plan.results)
@@ -74,7 +79,7 @@ class InferenceSession:
     def _open(self, settings: dict[str, Any]) -> None:
         if self._saved and settings:
             raise InputError(f"a saved module is already compiled, so it takes no {', '.join(settings)}")
-        threads = self._sess_options.intra_op_num_threads or None
+        threads = max(self._sess_options.intra_op_num_threads, 0) or None
         target, records, precision = map(settings.get, ("target", "records", "precision"), ("cpu", None, "highest"))
         chosen = replace(settings_for(target, threads, records=records, precision=precision), finds_state=True)
         self._compiled = Compiled(self._model, functools.partial(users_module, chosen, records), self._saved)

@@ -118,7 +118,8 @@ def declared_by(ports: Sequence[Port]) -> Iterator[onnx.ValueInfoProto]:
     def tensor(name: str, description: Mapping[str, Any]) -> onnx.TypeProto:
         port, element = by_name[name], description.get("type", str(by_name[name].dtype))
         code = next((code for code in CODED if _numpy_name(code) == element), code_of(port.dtype))
-        return onnx.helper.make_tensor_type_proto(code, [str(n) if n.value is None else n.value for n in port.shape])
+        shape = [n.value if n.value is not None else None if "#" in str(n) else str(n) for n in port.shape]
+        return onnx.helper.make_tensor_type_proto(code, shape)
 
     for name, parts in Boundary(by_name).values.items():
         declared = tensor(*next(iter(parts.values())))
