@@ -197,6 +197,8 @@ def test_a_saved_module_is_opened_with_its_sequences(tmp_path):
 LIBRARY = """
 import importlib.metadata, sys, numpy, onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+import onnxruntime
+assert onnxruntime.capi._pybind_state.InvalidArgument is InvalidArgument
 from onnxruntime.transformers.io_binding_helper import TypeHelper
 
 onnxruntime.disable_telemetry_events()

@@ -41,6 +41,10 @@ def test_a_list_of_known_length_costs_nothing():
     assert len(check(graph, {"x": numbered(5, 2) ** 2}).kernels) == 1
 
 
+def test_unbind_as_pytorch_writes_it_drops_the_axis():
+    check("(float[n,2] x) => (seq(float[]) rows) { rows = SplitToSequence<keepdims=0>(x, one) }", {"x": numbered(3, 2)})
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_pieces_of_any_length_are_appended_in_a_loop(axis):
     graph = f"""(float[a,b,c] x, int64 count) => (seq(float[]) all, float[?,?,?] y, float[?,?,?] z, int64 n) {{

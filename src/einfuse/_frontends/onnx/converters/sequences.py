@@ -52,7 +52,9 @@ def _split(g: Builder, node: Node) -> Tensor:
     axis, lengths = axis_of(node["axis"], node.x.rank), node.optional(1)
     if lengths is not None and lengths.rank:
         return SequenceValue(sequences.Listed(node.x.dtype, tuple(views.split(g, node.x, axis, node.extents(1)))))
-    size, keeps_axis = (node.extent(1), True) if lengths else (ONE, bool(node["keepdims"]))
+    # The standard ignores `keepdims` beside a length, but PyTorch's `unbind` gives 1, and ONNX Runtime heeds it.
+    size = node.extent(1) if lengths else ONE
+    keeps_axis = bool(node["keepdims"]) or size is not ONE
     return SequenceValue(sequences.chunks(g, node.x, axis, size, keeps_axis))
 
 

@@ -6,6 +6,7 @@ If the real package is installed, its tools in plain Python, such as `quantizati
 import pkgutil
 from pathlib import Path
 
+from onnxruntime.capi import _pybind_state, onnxruntime_inference_collection  # noqa: F401
 from onnxruntime.capi.onnxruntime_pybind11_state import *  # noqa: F403
 
 __version__ = get_version_string()  # noqa: F405
