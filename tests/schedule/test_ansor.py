@@ -32,7 +32,7 @@ def assert_computes(schedule, shapes, expected):
 def assert_round_trips(schedule, program):
     scope = {"einfuse": einfuse, "program": program}
     exec(schedule.to_python(), scope)
-    assert scope["schedule"]._nest.text({}) == schedule._nest.text({})
+    assert [x.nest.text({}) for x in scope["schedule"]._parts] == [x.nest.text({}) for x in schedule._parts]
     assert einfuse.Schedule.from_record(program, schedule.to_record()).to_python() == schedule.to_python()
 
 
