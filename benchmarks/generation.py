@@ -250,5 +250,5 @@ def _start(folder: Path, name: str, form: str, threads: int) -> Row:
             child.stdout.readline()
             figures.append((time.perf_counter() - begun, *map(int, child.stdout.read().split())))
     (_, tokens, peak), size = figures[2], _bytes(path)
-    limit = 1.3 * size + 4 * _cache_elements(folder / name, int(tokens)) + 200e6
+    limit = 1.3 * size + (2 if "Q" in form else 4) * _cache_elements(folder / name, int(tokens)) + 200e6
     return {"name": f"{name} {form}", "seconds": figures[1][0], "file": size, "peak": 1024 * peak, "limit": limit}
