@@ -132,6 +132,31 @@ def test_methods_are_traced_as_functions_are(compiles):
     assert len(compiles) == 2 and dict(vars(Filter)) == before
 
 
+def rectified(x):
+    return np.maximum(np.asarray(x), 2)
+
+
+class Unit:
+    def __init__(self):
+        self.activation, self.step = rectified, self.double
+
+    def double(self, x):
+        return np.asarray(x) * 2
+
+    def __call__(self, x):
+        return self.double(x), self.activation is rectified, self.step == self.double
+
+
+def test_functions_still_compare_as_themselves():
+    unit, kept, names = Unit(), rectified, {np.mean: "mean"}
+
+    def function(x, given, pool=np.mean):
+        (y,) = map(rectified, map(np.asarray, [x]))
+        return unit(y), given is rectified, given is kept, pool is np.mean, names.get(np.mean)
+
+    check(function, (X, rectified))
+
+
 def test_no_tensor_stays_behind():
     holder = Filter()
     for function in (holder.with_tables, lambda x: holder(x) * holder.window(len(x), 2) * holder.ones):

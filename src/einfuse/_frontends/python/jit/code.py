@@ -20,14 +20,17 @@ class Names(NamedTuple):
     imports: frozenset[str]
     rebinds: bool
     stores: bool
+    passed: frozenset[str]  # the variables of closures that it uses other than to call them
 
 
 @functools.lru_cache(1024)
 def names_in(code: CodeType) -> Names:
     """Those of the functions that it defines are included."""
     instructions, pending = list[dis.Instruction](), [code]
+    passed = set[str]()
     while pending:
         instructions += dis.get_instructions(part := pending.pop())
+        passed |= _uses(part)[1]
         pending += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
 
     def named(*suffixes: str) -> frozenset[str]:
@@ -35,26 +38,29 @@ def names_in(code: CodeType) -> Names:
 
     rebinds = named("STORE_GLOBAL", "DELETE_GLOBAL") or named("STORE_DEREF", "DELETE_DEREF") & set(code.co_freevars)
     attributes = named("_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    variables = named("_GLOBAL", "LOAD_NAME")
-    return Names(variables, attributes, named("IMPORT_NAME"), bool(rebinds), bool(named("STORE_ATTR")))
+    variables, stores = named("_GLOBAL", "LOAD_NAME"), bool(named("STORE_ATTR"))
+    return Names(variables, attributes, named("IMPORT_NAME"), bool(rebinds), stores, frozenset(passed))
 
 
 def is_loading_a_callee(frame: FrameType) -> bool:
     """True of `float` in `float(x)`, and false of it in `x.astype(float)`."""
-    return frame.f_lasti in _callees(frame.f_code)
+    return frame.f_lasti in _uses(frame.f_code)[0]
 
 
 @functools.lru_cache(1024)
-def _callees(code: CodeType) -> set[int | None]:
-    """A call starts at the same place in the source as the last name that was loaded there."""
-    loads, found = dict[object, int](), set[int | None]()
+def _uses(code: CodeType) -> tuple[set[int], set[str]]:
+    """The offsets of the loads that are called, and the variables of closures that are used as values.
+
+    A call starts at the same place in the source as the last name that was loaded there.
+    """
+    loads, called = dict[object, dis.Instruction](), set[int]()
     for x in dis.get_instructions(code):
         start = x.positions and (x.positions.lineno, x.positions.col_offset)
-        if x.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
-            loads[start] = x.offset
-        elif x.opname in ("CALL", "CALL_KW"):
-            found.add(loads.get(start))
-    return found
+        if x.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            loads[start] = x
+        elif x.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and start in loads:
+            called.add(loads.pop(start).offset)
+    return called, {x.argval for x in loads.values() if x.opname == "LOAD_DEREF"}
 
 
 def is_authors(value: FunctionType | ModuleType | type, package: str) -> bool:

@@ -66,9 +66,11 @@ class Namespace:
         copy = types.FunctionType(function.__code__, variables, function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
         self._remember(function, copy)  # first, since it may call itself
-        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+        code = function.__code__
+        for name, cell, original in zip(code.co_freevars, cells, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the cell is empty
-                cell.cell_contents = self.rebind(original.cell_contents)
+                value = original.cell_contents
+                cell.cell_contents = value if callable(value) and name in names_in(code).passed else self.rebind(value)
         return copy
 
     def _lifted(self, array: Value, is_shared: bool) -> Value:
@@ -107,8 +109,16 @@ class Namespace:
 
 
 def _loaded(value: Any, rebind: Callable[[Any], Any]) -> Any:
-    """A type stays itself, except where it is called."""
-    return conversion(value) if isinstance(value, type) and is_loading_a_callee(sys._getframe(2)) else rebind(value)
+    """A function or a type is replaced only where it is called, so that it still compares as itself."""
+    if not callable(value):
+        return rebind(value)
+    return _callee(value, rebind) if is_loading_a_callee(sys._getframe(2)) else value
+
+
+def _callee(value: Any, rebind: Callable[[Any], Any]) -> Any:
+    if value is map:
+        return lambda function, *args, **options: map(_callee(function, rebind), *args, **options)
+    return conversion(value) if isinstance(value, type) else rebind(value)
 
 
 class _Globals(dict[str, Any]):
@@ -140,15 +150,15 @@ class _Module:
 class _Method:
     """Is the `original` to all but a trace."""
 
-    def __init__(self, original: Any) -> None:
-        self.original = original
+    def __init__(self, name: str, original: Any) -> None:
+        self._is_special, self.original = name.startswith("__"), original
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if isinstance(self.original, functools.cached_property):  # what it keeps must be no tensor
             with contextlib.nullcontext() if has_tensors(getattr(instance, "__dict__", ())) else untraced():
                 return self.original.__get__(instance, owner)
         bound, trace = self.original.__get__(instance, owner), ACTIVE.get()
-        return trace.rebind(bound) if trace else bound
+        return trace.rebind(bound) if trace and (self._is_special or is_loading_a_callee(sys._getframe(1))) else bound
 
 
 def _is_rebound(name: str, member: object) -> bool:
@@ -162,7 +172,9 @@ def _is_rebound(name: str, member: object) -> bool:
 @contextlib.contextmanager
 def methods_rebound(classes: Iterable[type]) -> Iterator[None]:
     """Python finds a method through its class, so the class holds a stand-in for a while."""
-    methods = [(kind, name, _Method(x)) for kind in classes for name, x in vars(kind).items() if _is_rebound(name, x)]
+    methods = [
+        (kind, name, _Method(name, x)) for kind in classes for name, x in vars(kind).items() if _is_rebound(name, x)
+    ]
     try:
         for kind, name, method in methods:
             type.__setattr__(kind, name, method)

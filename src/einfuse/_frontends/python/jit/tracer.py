@@ -139,7 +139,6 @@ class Tracer:
                 node = Node(feed, names[place], (), DType.of(type(number)))
                 leaves[place], places[node], trace.numbers[node] = Tensor(node), place, number
                 leaves[place]._is_weak = type(number) is float
-        leaves = [trace.rebind(x) if callable(x) else x for x in leaves]
         given = unflatten(arguments.structure, iter(leaves))
         with _tracing(trace), methods_rebound(watch.classes):
             returned: list[Any] = []
