@@ -1,5 +1,6 @@
 """Products of bytes use the target's dot product and are exact; narrow weights stay narrow."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 
@@ -122,9 +123,8 @@ def quantized_network(tmp_path, how, **options):
     left, model = iter(feeds), onnx_model(graph, **weights)
     reader = type("Reader", (), {"get_next": lambda _: next(left, None)})()
     onnx.save(model, tmp_path / "float.onnx")
-    getattr(quantization, how)(
-        tmp_path / "float.onnx", tmp_path / "int8.onnx", *[reader] * ("static" in how), **options
-    )
+    with contextlib.chdir(tmp_path):  # on Windows, onnx's shape inference cannot write to a path with accents
+        getattr(quantization, how)("float.onnx", "int8.onnx", *[reader] * ("static" in how), **options)
     return model, onnx.load(tmp_path / "int8.onnx"), feeds[0]
 
 
