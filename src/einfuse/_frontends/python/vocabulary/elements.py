@@ -61,8 +61,9 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 
 def _log_add(a: Expr, b: Expr, exp: Element, per_nat: float) -> Expr:
-    gap = select(apply("eq", a, b), 0, apply("neg", apply("abs", sub(a, b))))  # infinities of one sign have no gap
-    return add(apply("max", a, b), mul(apply("log1p", exp(gap)), per_nat))
+    rise = mul(apply("log1p", exp(apply("neg", apply("abs", sub(a, b))))), per_nat)
+    # Equal operands rise by exactly 1 in base 2, and infinities of one sign have no difference.
+    return add(apply("max", a, b), select(apply("eq", a, b), math.log(2) * per_nat, rise))
 
 
 def _step(x: Expr, at_zero: Expr) -> Expr:
