@@ -106,3 +106,18 @@ def test_weights_that_count_or_ignore_pixels_are_summed_plainly(kind):
     wanted, terms = plain_sums(x, weights)
     assert not is_transformed
     assert (np.abs(module(x) - wanted) <= 1e-5 * terms * (kind != "whole")).all()
+
+
+@pytest.mark.parametrize("is_pinned", [True, False])
+def test_few_channels_pass_through_the_three_stages_in_one_kernel(is_pinned):
+    weights = np.random.default_rng(0).standard_normal((48, 48, 3, 3), np.float32)
+    model = onnx_model(
+        """(float[1,48,h,w] x) => (float[1,48,1,1] y) {
+            c = Conv<pads=[1,1,1,1]>(x, weights) r = Relu(c) d = Conv<pads=[1,1,1,1]>(r, weights) y = GlobalMaxPool(d) }""",
+        weights=weights,
+    )
+    feeds = {"x": np.random.default_rng(1).standard_normal((1, 48, 70, 61), np.float32)}
+    module = einfuse.compile(model, {"x": feeds["x"].shape} if is_pinned else None, threads=2)
+    assert any("_spread" in x.explanation and "_product" in x.schedule for x in module.kernels)
+    for actual in guarded_runs(module.run, feeds):
+        assert_close(actual, onnx_runtime(model)(feeds))

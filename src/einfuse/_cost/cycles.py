@@ -9,6 +9,7 @@ SHARE_OF_AN_OPERAND = CACHE_SHARE / 2  # of a product: its rows, or its panels
 STREAMS = 4  # of memory, which a core must read side by side to draw its full bandwidth
 HALF_HIDDEN = 0.5  # of a fetch that runs beside a product's arithmetic, but is not planned ahead
 _EXPOSED = 0.2  # of the shorter of arithmetic and transfer, which the longer does not hide
+_CLEARLY_LESS = 0.8  # of what the alternative costs, for estimates this rough
 
 
 def arithmetic_cycles(target: AnyTarget, vectors: float) -> float:
@@ -26,6 +27,17 @@ def transfer_cycles(target: AnyTarget, moved: float, working_set: float | None =
 def round_trip_cycles(target: AnyTarget, size: float) -> float:
     """Of one kernel storing so many bytes and another reading them, which is what fusing the two saves."""
     return transfer_cycles(target, 2 * size)
+
+
+def repays_refetching(target: AnyTarget, size: int, depth: int, columns: int) -> bool:
+    """Whether a product gains by sharing blocks of rows with the stages on both its sides.
+
+    Each block then fetches all the weights again, but no row leaves the cache. `size` is the bytes of one element of
+    every matrix in the product's batch.
+    """
+    row = size * (depth + columns)
+    rows = target.l2_bytes * CACHE_SHARE / row
+    return transfer_cycles(target, size * depth * columns) < _CLEARLY_LESS * rows * round_trip_cycles(target, row)
 
 
 def overlapped(arithmetic: float, transfer: float) -> float:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 from math import prod
 
-from einfuse._cost.cycles import CACHE_SHARE, SHARE_OF_AN_OPERAND, SHARE_THAT_STAYS, STREAMS, balance
+from einfuse._cost.cycles import CACHE_SHARE, SHARE_OF_AN_OPERAND, SHARE_THAT_STAYS, STREAMS, balance, repays_refetching
 from einfuse._cost.units import speed_over_vectors
 from einfuse._expr import build
 from einfuse._expr.index import product
@@ -218,11 +218,9 @@ class _Fuser:
             small = sum(points(stage).hi * stage.dtype.bytes for stage in alignment) <= self.target.l1_bytes
             return "" if small or (single_row and reduces) else "its reader needs all of it at once"
         for stage, shared in alignment.items():
-            is_wide = (
-                _bytes(stage) > self.target.l1_bytes
-                and (stage.size // product(stage.shape[x] for x in shared)).hi > STREAMS
-            )
-            if set(self.layouts[stage].order[: len(shared)]) != set(shared) and is_wide:
+            order = self.layouts[stage].order
+            streams = product(stage.shape[x] for x in order[: max(map(order.index, shared))] if x not in shared)
+            if streams.hi > STREAMS and _bytes(stage) > self.target.l1_bytes:
                 return "its reader would walk it across rows"
         loses_loops = any(len(group.aligned) > 1 and group.shared > len(axes) for group in (a, b))
         crowded = total > rows * self.target.l2_bytes or (
@@ -246,9 +244,16 @@ class _Fuser:
                 weights += size // _SHARED_CACHE  # beside a stored product, computed panels may come from further
             elif prod(estimate(axis.extent, 1) for axis in rows) < self._rows_to_share(stage):
                 return "it has too few rows to share among the threads"
-            else:
+            elif not self._is_batch_worth_refetching(stage):
                 weights += size
         return "the weights would not stay in cache" if weights > self.target.l2_bytes * SHARE_OF_AN_OPERAND else ""
+
+    def _is_batch_worth_refetching(self, stage: Stage) -> bool:
+        """Each matrix of a batch stays in cache while it is used, though all of them would not."""
+        roles = self.layouts.roles[stage]
+        size = prod(estimate(stage.shape[axis]) for axis in roles.batch) * stage.dtype.bytes
+        depth, columns = prod(estimate(axis.extent) for axis in stage.reduce_axes), estimate(stage.shape[roles.column])
+        return bool(roles.batch) and repays_refetching(self.target, size, depth, columns)
 
     def _rows_to_share(self, stage: Stage) -> float:
         """With so many, each thread takes as long to use all the weights as to fetch them."""

@@ -6,7 +6,7 @@ grow by `(m + r - 1) / r` and must come from memory. The cost model picks `m`, o
 
 from math import prod
 
-from einfuse._cost.cycles import product_cycles
+from einfuse._cost.cycles import product_cycles, repays_refetching
 from einfuse._rewrite.rewriter import Form, Rewriter
 from einfuse._rewrite.winograd.convolution import Convolution, convolution_of
 from einfuse._rewrite.winograd.expand import expand
@@ -31,7 +31,7 @@ def use_winograd(program: Program, target: AnyTarget, decide: Decide) -> Program
         sizes = tuple(sorted([1, *exact], key=lambda size: _cycles(found, size, target)))
         size = decide("winograd", [stage], sizes[0], sizes)
         is_safe = size > 1 and (stage.dtype.is_integer or suits_floats(found.weights))
-        return expand(rewriter, found, size) if is_safe else None
+        return expand(rewriter, found, size, _goes_by_tile(found, size, target)) if is_safe else None
 
     return rewriter.run(rule)
 
@@ -48,8 +48,8 @@ def _fitting(convolution: Convolution) -> list[int]:
     return [n for n in range(2, MOST_POINTS) if all(slide.points(n) <= MOST_POINTS for slide in convolution.slides)]
 
 
-def _cycles(convolution: Convolution, size: int, target: AnyTarget) -> float:
-    """With tiles of `size`; 1 is the plain sum."""
+def _counts(convolution: Convolution, size: int) -> tuple[int, int, int, int]:
+    """The planes, tiles, channels and features."""
     slides = convolution.slides
     channels, features, batch = (
         prod(estimate(axis.extent, 1) for axis in axes)
@@ -57,7 +57,18 @@ def _cycles(convolution: Convolution, size: int, target: AnyTarget) -> float:
     )
     length = round(_TYPICAL_PIXELS ** (1 / len(slides)))
     tiles = batch * prod(estimate(slide.tiles(size), length) * slide.dilation for slide in slides)
-    planes, vectors = prod(slide.points(size) for slide in slides), -(-features // target.lanes)
+    return prod(slide.points(size) for slide in slides), tiles, channels, features
+
+
+def _goes_by_tile(convolution: Convolution, size: int, target: AnyTarget) -> bool:
+    planes, _, channels, features = _counts(convolution, size)
+    return convolution.stage.dtype.is_float and repays_refetching(target, 4 * planes, channels, features)
+
+
+def _cycles(convolution: Convolution, size: int, target: AnyTarget) -> float:
+    """With tiles of `size`; 1 is the plain sum."""
+    planes, tiles, channels, features = _counts(convolution, size)
+    vectors = -(-features // target.lanes)
     words = planes * channels * convolution.image.dtype.bytes / 4
     multiplying = product_cycles(target, words * tiles * vectors, words * features * 4)
     if size == 1:

@@ -40,7 +40,8 @@ def _planes(convolution: Convolution, points: tuple[Axis, ...], matrix: Array) -
     return derived(Constant(stage.name, planes.reshape([x.hi for x in stage.shape])), stage)[indices_of(points + rest)]
 
 
-def expand(rewriter: Rewriter, convolution: Convolution, size: int) -> Form:
+def expand(rewriter: Rewriter, convolution: Convolution, size: int, by_tile: bool) -> Form:
+    """Stored `by_tile`, and not by plane, the three stages can fuse and pass a few tiles at a time through cache."""
     stage, image, batch, features = convolution.stage, convolution.image, convolution.batch, convolution.features
     tiling, exact = Tiling(convolution.slides, size), convolution.exact(size)
     each = exact.matrices if exact else [matrices(size, tap.extent.hi) for tap in convolution.taps]
@@ -63,7 +64,8 @@ def expand(rewriter: Rewriter, convolution: Convolution, size: int) -> Form:
     others = (*used, *joined.values())
     padded = define("padded", others + tiling.pixels, convolution.at_pixel(position, indices_of(tiling.pixels)))
     inputs = transformed(scatter, points, lambda offsets: padded.at([*indices_of(others), *tiling.pixel(offsets)]))
-    spread = define("spread", (*points, *others, *grid), inputs)
+    spread = define("spread", (*others, *grid, *points) if by_tile else (*points, *others, *grid), inputs)
+    spread = Form((*points, *others, *grid), spread.value)
 
     factors = (
         spread.at([*indices_of((*points, *used)), *(image.indices[place] for place in joined), *indices_of(grid)]),
