@@ -1,5 +1,7 @@
 """Winograd's rewriting, at every tile size, against ONNX Runtime."""
 
+import re
+
 import numpy as np
 import pytest
 from support import assert_close, guarded_runs, onnx_model, onnx_runtime
@@ -113,11 +115,13 @@ def test_few_channels_pass_through_the_three_stages_in_one_kernel(is_pinned):
     weights = np.random.default_rng(0).standard_normal((48, 48, 3, 3), np.float32)
     model = onnx_model(
         """(float[1,48,h,w] x) => (float[1,48,1,1] y) {
-            c = Conv<pads=[1,1,1,1]>(x, weights) r = Relu(c) d = Conv<pads=[1,1,1,1]>(r, weights) y = GlobalMaxPool(d) }""",
+            c = Conv<pads=[1,1,1,1]>(x, weights) r = Relu(c)
+            d = Conv<pads=[1,1,1,1]>(r, weights) y = GlobalMaxPool(d) }""",
         weights=weights,
     )
     feeds = {"x": np.random.default_rng(1).standard_normal((1, 48, 70, 61), np.float32)}
     module = einfuse.compile(model, {"x": feeds["x"].shape} if is_pinned else None, threads=2)
-    assert any("_spread" in x.explanation and "_product" in x.schedule for x in module.kernels)
+    stages = [re.findall(r"^  conv_(spread|product|tiles)", x.explanation, re.MULTILINE) for x in module.kernels]
+    assert [names for names in stages if names] == [["spread", "product", "tiles"]] * 2
     for actual in guarded_runs(module.run, feeds):
         assert_close(actual, onnx_runtime(model)(feeds))

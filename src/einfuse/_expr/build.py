@@ -5,7 +5,7 @@ int64 arithmetic on indices stays an `Index`, which is how arithmetic on shapes 
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -200,6 +200,13 @@ def unmarked(body: Expr) -> Expr:
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
     """`then` where the condition holds, else `otherwise`. Both sides are evaluated."""
     return _choose(condition, then, otherwise, lambda *args: Op("select", args, args[1].dtype))
+
+
+def switch(index: Index, choices: Sequence[Expr]) -> Expr:
+    chosen = choices[-1]
+    for place in reversed(range(len(choices) - 1)):
+        chosen = select(less(index, place + 1), choices[place], chosen)
+    return chosen
 
 
 def when(condition: Expr, then: Operand, otherwise: Operand) -> Expr:

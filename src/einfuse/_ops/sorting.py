@@ -1,34 +1,33 @@
 """Sorting, and the best few along an axis. Ties keep their order, NaN is the greatest number, and -0 equals 0.
 
-A short axis is sorted by counting the smaller keys, and a long one by a bitonic network, one pass to a trip of a loop.
+A short axis is sorted by counting the smaller keys, and a long one by a bitonic network.
 To find a few of many, only the blocks with the best minima are sorted.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from einfuse._base.dtypes import DType
 from einfuse._expr import build
 from einfuse._expr.build import apply, select
 from einfuse._expr.index import Index, ceil_div, minimum
 from einfuse._expr.scalar import Expr
-from einfuse._ops.broadcast import elementwise
+from einfuse._ops.bitonic import ascending
+from einfuse._ops.broadcast import cast, elementwise
 from einfuse._ops.builder import Builder, axis_of
 from einfuse._ops.control import loop
 from einfuse._ops.indexing import gather_elements, row
+from einfuse._ops.subscripts import flip
 from einfuse._ops.views import narrow, transpose
-from einfuse._tensor.ir import Constant, Reducer, Shape, Tensor
+from einfuse._tensor.ir import Reducer, Shape, Tensor
 from einfuse._tensor.patterns import estimate
 
-_LONGEST_COUNTED = 256
+_ALWAYS_COUNTED, _LONGEST_COUNTED = 32, 256
+_MOST_COUNTED = 1 << 22  # comparisons
 _BLOCK = 16
 _SYMBOLIC_LEVELS = 3  # of blocks within blocks, for an axis whose length is not known
 _PLACE_BITS = 32
 _LAST = DType.INT64.highest
-# Each pass pairs place i with i ^ mask and puts the smaller first, so missing places can stand for infinity.
-_MASKS = [mask for bit in range(_PLACE_BITS) for mask in ((2 << bit) - 1, *(1 << low for low in range(bit)[::-1]))]
 
 
 def order_key(value: Expr) -> Expr:
@@ -50,32 +49,6 @@ def sort_key(value: Expr, largest: bool) -> Expr:
     """An integer of 32 or 64 bits that is least for the best value."""
     key = build.cast(order_key(value), DType.INT32 if value.dtype.bits <= 32 else DType.INT64)
     return apply("not", key) if largest else key
-
-
-def _network(g: Builder, items: Tensor, precedes: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Distinct `items`, sorted along their last axis."""
-    n, masks = items.shape[-1], Constant("masks", np.array(_MASKS, np.int64))
-
-    def step(trip: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (mine,), mask = states, row(g, masks, trip)
-
-        def partner(i: Shape) -> Expr:
-            place = apply("xor", build.index_value(i[-1]), mask[()])
-            return select(apply("lt", place, build.index_value(n)), place, build.index_value(i[-1]))
-
-        theirs = g.compute("partner", mine.shape, lambda i: mine[(*i[:-1], build.lookup(partner(i), n))])
-        wins = precedes(theirs, mine)
-
-        def kept(i: Shape) -> Expr:
-            return select(apply("eq", wins[i], apply("lt", build.index_value(i[-1]), partner(i))), theirs[i], mine[i])
-
-        return [g.compute("exchange", mine.shape, kept)]
-
-    def passes(_: Shape, k: Shape) -> Expr:
-        is_needed = apply("lt", apply("shl", 1, build.index_value(k[0])), build.index_value(n))
-        return select(is_needed, build.index_value(k[0] + 1), 0)
-
-    return loop(g, g.measure(g.reduce("passes", [], [_PLACE_BITS], Reducer.SUM, passes)[()]), [items], step)[0]
 
 
 def _counted(g: Builder, places: Tensor, count: Index, precedes: Callable[[Shape, Shape], Expr]) -> Tensor:
@@ -100,30 +73,44 @@ def place_in(word: Expr) -> Expr:
     return apply("and", word, (1 << _PLACE_BITS) - 1)
 
 
+def _is_short(x: Tensor) -> bool:
+    """Whether counting along its last axis costs less than a network's launches."""
+    n = x.shape[-1].hi
+    return n <= _ALWAYS_COUNTED or (n <= _LONGEST_COUNTED and estimate(x.size, 1) * n <= _MOST_COUNTED)
+
+
 def _sorted(g: Builder, keys: Tensor, places: Tensor, count: Index) -> Tensor:
-    """The `places` of the `count` smallest keys along the last axis, in order. They are distinct, and break ties."""
+    """The `places` of the `count` smallest keys along the last axis, in order. They are distinct, and break ties.
+
+    Beside 64-bit keys they must ascend.
+    """
     *rows, n = keys.shape
     if keys.dtype is DType.INT32:
         words = elementwise(g, "word", packed, keys, places)
         if count.value == 1:
             best: Tensor = g.reduce("least", [*rows, 1], [n], Reducer.MIN, lambda i, k: words[(*i[:-1], *k)])
-        elif n.hi <= _LONGEST_COUNTED:
+        elif _is_short(keys):
             return _counted(g, places, count, lambda a, b: apply("lt", words[a], words[b]))
         else:
-            best = _network(g, words, lambda a, b: elementwise(g, "less", lambda x, y: apply("lt", x, y), a, b))
+            best = ascending(g, words)
         return elementwise(g, "place", place_in, narrow(g, best, len(rows), 0, count))
 
     def precedes(a: Shape, b: Shape) -> Expr:
         return select(apply("eq", keys[a], keys[b]), apply("lt", places[a], places[b]), apply("lt", keys[a], keys[b]))
 
-    if n.hi <= _LONGEST_COUNTED:
+    if _is_short(keys):
         return _counted(g, places, count, precedes)
-
-    def wins(a: Tensor, b: Tensor) -> Tensor:
-        return g.compute("less", a.shape, lambda i: precedes(*((*i[:-1], build.lookup(x[i], n)) for x in (a, b))))
-
-    order = narrow(g, _network(g, _numbered(g, keys.shape), wins), len(rows), 0, count)
+    # Stably by the low half of the key, and then by the high one.
+    low = elementwise(g, "low", lambda x: sort_key(build.cast(x, DType.UINT32), False), keys)
+    high = elementwise(g, "high", lambda x: build.cast(apply("shr", x, 32), DType.INT32), keys)
+    order = _reordered(g, high, _sorted(g, low, _numbered(g, keys.shape), n), count)
     return gather_elements(g, places, order, len(rows))
+
+
+def _reordered(g: Builder, keys: Tensor, order: Tensor, count: Index) -> Tensor:
+    """The first `count` of the places in `order`, once sorted stably by their keys."""
+    moved = gather_elements(g, keys, order, keys.rank - 1)
+    return gather_elements(g, order, _sorted(g, moved, _numbered(g, keys.shape), count), keys.rank - 1)
 
 
 def _numbered(g: Builder, shape: Sequence[Index]) -> Tensor:
@@ -145,6 +132,8 @@ def _smallest(g: Builder, x: Tensor, key: Callable[[Expr], Expr], count: Index, 
         "minima", [*rows, blocks], [_BLOCK], Reducer.MIN, lambda i, k: member(i[:-1], i[-1] * _BLOCK + k[0])
     )
     best = _smallest(g, minima, lambda least: least, minimum(count, blocks), levels - 1)
+    if keys.dtype is DType.INT64:
+        best = _sorted(g, cast(g, best, DType.INT32), best, best.shape[-1])
 
     def place(i: Shape) -> Index:
         return build.lookup(best[(*i[:-1], i[-1] // _BLOCK)], blocks) * _BLOCK + i[-1] % _BLOCK
@@ -163,20 +152,12 @@ def lexical_order(g: Builder, keys: Tensor) -> Tensor:
     """The places along the last axis but one that put the rows of int64 `keys` in order."""
     *rows, n, width = keys.shape
     check_length(g, n)
+    columns = flip(g, transpose(g, keys, [keys.rank - 1, *range(keys.rank - 1)]), [0])
 
-    def precedes(a: Tensor, b: Tensor) -> Tensor:
-        def verdict(i: Shape, k: Shape) -> Expr:
-            """Even where `a` wins and odd where it loses, and least at the first column that differs."""
-            x, y = (keys[(*i[:-1], build.lookup(places[i], n), *k)] for places in (a, b))
-            decided = apply("add", build.index_value(2 * k[0]), build.cast(apply("lt", y, x), DType.INT64))
-            return select(apply("eq", x, y), _LAST, decided)
+    def step(trip: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [_reordered(g, row(g, columns, trip), states[0], n)]
 
-        def wins(first: Expr, x: Expr, y: Expr) -> Expr:
-            return select(apply("eq", first, _LAST), apply("lt", x, y), apply("eq", apply("and", first, 1), 0))
-
-        return elementwise(g, "less", wins, g.reduce("compare", a.shape, [width], Reducer.MIN, verdict), a, b)
-
-    return _network(g, _numbered(g, [*rows, n]), precedes)
+    return loop(g, width, [_numbered(g, [*rows, n])], step)[0]
 
 
 def top_places(g: Builder, x: Tensor, count: Index, largest: bool) -> Tensor:
@@ -194,3 +175,34 @@ def top_k(g: Builder, x: Tensor, count: Index, axis: int, largest: bool) -> tupl
     order[axis], order[-1] = order[-1], axis
     places = transpose(g, top_places(g, transpose(g, x, order), count, largest), order)
     return gather_elements(g, x, places, axis), places
+
+
+def sort(g: Builder, x: Tensor, axis: int) -> Tensor:
+    """The values alone, in ascending order. That is quicker than `top_k`, but a long axis gets -0 before 0."""
+    axis, order = axis_of(axis, x.rank), list(range(x.rank))
+    order[axis], order[-1] = order[-1], axis
+    rows = transpose(g, x, order)
+    if _is_short(rows):
+        return top_k(g, x, x.shape[axis], axis, largest=False)[0]
+    check_length(g, x.shape[axis])
+    keys = ascending(g, elementwise(g, "key", _exact_key, rows))
+    return transpose(g, elementwise(g, "value", lambda key: _value_of(key, x.dtype), keys), order)
+
+
+def _mirrored(bits: Expr) -> Expr:
+    """Turns sign and magnitude into two's complement, and back."""
+    return select(apply("lt", bits, 0), apply("xor", bits, bits.dtype.highest), bits)
+
+
+def _exact_key(value: Expr) -> Expr:
+    """As `sort_key`, but it keeps all of the value except the sign of a NaN."""
+    if not value.dtype.is_float:
+        return sort_key(value, False)
+    bits = build.bitcast(value, DType(f"int{value.dtype.bits}"))
+    return sort_key(select(apply("ne", value, value), apply("and", bits, bits.dtype.highest), _mirrored(bits)), False)
+
+
+def _value_of(key: Expr, dtype: DType) -> Expr:
+    if dtype.is_float:
+        return build.bitcast(_mirrored(build.cast(key, DType(f"int{dtype.bits}"))), dtype)
+    return build.cast(apply("xor", key, key.dtype.lowest) if dtype in (DType.UINT32, DType.UINT64) else key, dtype)

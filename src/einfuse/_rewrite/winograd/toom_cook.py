@@ -8,7 +8,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from einfuse._base.dtypes import Array
 from einfuse._expr import build
-from einfuse._expr.index import Axis, Index
+from einfuse._expr.index import Axis
 from einfuse._expr.scalar import Expr
 
 # The finite points, by their number. With five, 5/8 and 3/2 give half the rounding error of the usual 1 and 2.
@@ -45,7 +45,7 @@ def transformed(by: Sequence[Array], axes: Sequence[Axis], element: Callable[[Po
     def chosen(rows: Position) -> Expr:
         if len(rows) == len(axes):
             return value(rows, ())
-        return _switch(axes[len(rows)].index, [chosen((*rows, row)) for row in range(len(by[len(rows)]))])
+        return build.switch(axes[len(rows)].index, [chosen((*rows, row)) for row in range(len(by[len(rows)]))])
 
     return chosen(())
 
@@ -65,10 +65,3 @@ def _combination(terms: Sequence[tuple[float, Expr]]) -> Expr:
         name, weight = ("sub", 1) if weight == -1 else ("add", weight)
         total = build.apply(name, total, build.apply("mul", term, weight))
     return total
-
-
-def _switch(index: Index, choices: Sequence[Expr]) -> Expr:
-    chosen = choices[-1]
-    for place in reversed(range(len(choices) - 1)):
-        chosen = build.select(build.less(index, place + 1), choices[place], chosen)
-    return chosen

@@ -87,7 +87,7 @@ def _assign(g: Builder, x: ir.Tensor, box: Sequence[tuple[Index, Index, int]], v
 
 
 def sorted_along(g: Builder, x: ir.Tensor, axis: int, gives_places: bool) -> ir.Tensor:
-    return sorting.top_k(g, x, x.shape[axis], axis, largest=False)[gives_places]
+    return sorting.top_k(g, x, x.shape[axis], axis, largest=False)[1] if gives_places else sorting.sort(g, x, axis)
 
 
 def _sorted_end(g: Builder, x: ir.Tensor, axis: int, gives_places: bool, count: Index, is_last: bool) -> ir.Tensor:

@@ -32,12 +32,19 @@ _ROUNDINGS = {"lower": xp.floor, "higher": xp.ceil, "nearest": xp.rint}
 
 
 def _sorted(a: Value, axis: int | None, gives_places: bool) -> Tensor:
-    """Always stably, which every kind of sort may be."""
+    """The places are those of a stable sort, which every kind may be."""
     x = ravel(a) if axis is None else tensor_of(a)
     return apply(sorted_along, x, normalize_axis_index(axis or 0, x.ndim), gives_places)
 
 
-implements(np.sort)(lambda a, axis=-1, kind=None, *, stable=None: _sorted(a, axis, False))
+@implements(np.sort)
+def _sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
+    """A stable sort keeps 0 and -0 in their order."""
+    if not stable and kind not in ("stable", "mergesort"):
+        return _sorted(a, axis, False)
+    return xp.take_along_axis(ravel(a) if axis is None else tensor_of(a), _sorted(a, axis, True), axis or 0)
+
+
 implements(np.argsort)(lambda a, axis=-1, kind=None, *, stable=None: _sorted(a, axis, True))
 implements(np.partition)(lambda a, kth, axis=-1: _sorted(a, axis, False))
 implements(np.argpartition)(lambda a, kth, axis=-1: _sorted(a, axis, True))
