@@ -75,6 +75,10 @@ def PyLong_FromLongLong(number: int) -> int: ...
 @foreign
 def PyObject_CallNoArgs(function: int) -> int: ...
 @foreign
+def PyWeakref_NewRef(item: int, callback: int) -> int: ...
+@foreign
+def PyWeakref_GetObject(reference: int) -> int: ...
+@foreign
 def PyList_New(length: int) -> int: ...
 @foreign
 def PyList_Size(items: int) -> int: ...
@@ -238,17 +242,43 @@ def _array_of(tensor: Tensor, dtype: int) -> int:
         return array
     strides_of(tensor, strides)
     array = PyArray_NewFromDescr(_ARRAY_TYPE, dtype, tensor.rank, tensor.shape, strides, tensor.data, _WRITEABLE, 0)
-    if array and (owner := PyCapsule_New(cast(int, tensor.block), _BLOCK, cast(int, _let_go))):
+    reference = PyWeakref_NewRef(array, 0) if array else 0
+    if reference and (owner := PyCapsule_New(cast(int, tensor.block), _BLOCK, cast(int, _let_go))):
         atomic_add(tensor.block.references, 1)
         PyArray_SetBaseObject(array, owner)
+        _join(tensor.block, reference)
         return array
+    Py_DecRef(reference)
     Py_DecRef(array)
     return 0
 
 
+@native
+def _join(block: MemoryBlock, reference: int) -> None:
+    """A write to one of the arrays that grew in a block would change the others, so they are read-only."""
+    if block.arrays:
+        _let_newest_write(block, False)
+        Py_DecRef(block.newest)
+    block.arrays, block.newest = block.arrays + 1, reference
+    _let_newest_write(block, block.arrays == 1)
+
+
+@native
+def _let_newest_write(block: MemoryBlock, may_write: bool) -> None:
+    if (newest := PyWeakref_GetObject(block.newest)) != cast(int, _NONE):
+        array = cast(Array, newest + HEADER_BYTES)
+        array.flags = array.flags | _WRITEABLE if may_write else array.flags & ~_WRITEABLE
+
+
 @entry
 def _let_go(capsule: int) -> None:
-    drop(cast(MemoryBlock, PyCapsule_GetPointer(capsule, _BLOCK)))
+    block = cast(MemoryBlock, PyCapsule_GetPointer(capsule, _BLOCK))
+    block.arrays -= 1
+    if block.arrays == 1:
+        _let_newest_write(block, True)
+    elif not block.arrays:
+        Py_DecRef(block.newest)
+    drop(block)
 
 
 @native

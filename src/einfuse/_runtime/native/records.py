@@ -126,6 +126,8 @@ class MemoryBlock(Record):
     pitch: int
     filled: int
     is_delivered: bool
+    arrays: int  # of NumPy's that lie in it, and a weak reference to the `newest`
+    newest: int
 
 
 class Tensor(Record):

@@ -24,7 +24,7 @@ def new_block(capacity: int, smallest_huge: int) -> MemoryBlock:
     total = size_of(MemoryBlock) + alignment + length
     block = cast(MemoryBlock, system.malloc(total) if capacity <= _MOST_BYTES else 0)
     if block:
-        block.references, block.capacity = 1, capacity
+        block.references, block.capacity, block.arrays = 1, capacity, 0
         block.data = (cast(int, block) + size_of(MemoryBlock) + alignment - 1) & -alignment
         if is_huge:
             system.prefer_huge_pages(block.data, length)
