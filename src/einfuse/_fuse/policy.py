@@ -240,11 +240,14 @@ class _Fuser:
                 return "its reader needs whole columns of it"
             used = [axis for axis in stage.all_axes if axis not in shared and any(axis in r.vars for r in panels)]
             size = prod(estimate(axis.extent) for axis in used) * stage.dtype.bytes
+            fewest = self._rows_to_share(stage)
             if len(shared) > len(rows) or not self._has_weights(stage):
                 weights += size // _SHARED_CACHE  # beside a stored product, computed panels may come from further
-            elif prod(estimate(axis.extent, 1) for axis in rows) < self._rows_to_share(stage):
+            elif self._is_batch_worth_refetching(stage) and prod(estimate(x.extent) for x in rows) >= fewest:
+                continue
+            elif prod(estimate(axis.extent, 1) for axis in rows) < fewest:
                 return "it has too few rows to share among the threads"
-            elif not self._is_batch_worth_refetching(stage):
+            else:
                 weights += size
         return "the weights would not stay in cache" if weights > self.target.l2_bytes * SHARE_OF_AN_OPERAND else ""
 

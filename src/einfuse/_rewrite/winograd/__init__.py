@@ -18,6 +18,7 @@ from einfuse._tensor.patterns import estimate
 
 _CYCLES_TO_TRANSFORM_A_VECTOR = 14  # with its trip through the cache
 _WORTHWHILE = 0.85  # of the plain sum's time: a smaller gain goes to launches and checks
+_FEWEST_TILES_IN_BLOCKS = 96  # fewer make too few tasks, and stay in cache anyway
 _TYPICAL_PIXELS = 4096  # of an image of symbolic size
 
 
@@ -61,8 +62,9 @@ def _counts(convolution: Convolution, size: int) -> tuple[int, int, int, int]:
 
 
 def _goes_by_tile(convolution: Convolution, size: int, target: AnyTarget) -> bool:
-    planes, _, channels, features = _counts(convolution, size)
-    return convolution.stage.dtype.is_float and repays_refetching(target, 4 * planes, channels, features)
+    planes, tiles, channels, features = _counts(convolution, size)
+    is_large = convolution.stage.dtype.is_float and tiles >= _FEWEST_TILES_IN_BLOCKS
+    return is_large and repays_refetching(target, 4 * planes, channels, features)
 
 
 def _cycles(convolution: Convolution, size: int, target: AnyTarget) -> float:

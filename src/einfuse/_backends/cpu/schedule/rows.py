@@ -51,7 +51,7 @@ def schedule_cluster(script: Script, names: Sequence[str], loops: Loops, extents
         elif tile.unit or extents[roles.column] < whole[roles.column]:
             weights[name] = made
     for roles in products.values():
-        for axis in roles.batch:
+        for axis in roles.batch if roles.has_weights else ():
             loops.take(axis)  # outside the rows, which then all use a panel while it is in the first level
     for make in (cut_vector, open_tiles) if products else (open_tiles, cut_vector):
         make(loops, tile)
