@@ -248,6 +248,21 @@ def test_what_a_constructor_reads_is_watched(monkeypatch, make):
     assert_same(compiled(X), X * 3)
 
 
+def test_attributes_that_are_named_in_text_are_watched():
+    def matching(x):
+        match holder:
+            case Inspector(gain=gain):
+                return x * gain
+        return x
+
+    holder = Inspector()
+    for function in (matching, lambda x: x * hasattr(holder, "gain")):
+        vars(holder).clear()
+        compiled = check(function, (X,))
+        holder.gain = 3
+        assert_same(compiled(X), function(X))
+
+
 def test_an_unchanged_function_is_not_traced_again(monkeypatch):
     table, model = np.ones(4, np.float32), Model()
     compiled = check(lambda x: np.tanh(x * table * math.pi).sum() + model.run(x), (X,))

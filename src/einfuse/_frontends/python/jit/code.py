@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import re
 import sys
 import sysconfig
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -27,10 +28,11 @@ class Names(NamedTuple):
 def names_in(code: CodeType) -> Names:
     """Those of the functions that it defines are included."""
     instructions, pending = list[dis.Instruction](), [code]
-    passed = set[str]()
+    passed, constants = set[str](), list[object]()
     while pending:
         instructions += dis.get_instructions(part := pending.pop())
         passed |= _uses(part)[1]
+        constants += part.co_consts
         pending += [constant for constant in part.co_consts if isinstance(constant, CodeType)]
 
     def named(*suffixes: str) -> frozenset[str]:
@@ -39,6 +41,8 @@ def names_in(code: CodeType) -> Names:
     rebinds = named("STORE_GLOBAL", "DELETE_GLOBAL") or named("STORE_DEREF", "DELETE_DEREF") & set(code.co_freevars)
     attributes = named("_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     variables, stores = named("_GLOBAL", "LOAD_NAME"), bool(named("STORE_ATTR"))
+    if "hasattr" in variables or "format" in attributes or named("MATCH_CLASS"):  # these name attributes in text
+        attributes |= set(re.findall(r"[^\W\d]\w*", str([x for x in constants if isinstance(x, str | tuple)])))
     return Names(variables, attributes, named("IMPORT_NAME"), bool(rebinds), stores, frozenset(passed))
 
 
