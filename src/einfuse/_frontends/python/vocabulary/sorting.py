@@ -38,7 +38,7 @@ def _sorted(a: Value, axis: int | None, gives_places: bool) -> Tensor:
 
 
 @implements(np.sort)
-def _sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
+def _sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
     """A stable sort keeps 0 and -0 in their order."""
     if not stable and kind not in ("stable", "mergesort"):
         return _sorted(a, axis, False)
