@@ -29,6 +29,7 @@ def feeds_for(model, sizes):
 def check(inputs, body, *all_sizes, opset=18, output="float[] y"):
     """Imported once with symbolic shapes, and again pinned to each of `all_sizes`, it must match ONNX Runtime."""
     model = parse(f"({inputs}) => ({output})", body, opset)
+    onnxruntime.set_default_logger_severity(4)  # under Wine it crashes when it warns, as it does of RoiAlign
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
