@@ -49,6 +49,7 @@ def ascending(g: Builder, x: Tensor) -> Tensor:
 
     start = reshape(g, g.compute("lanes", [groups, depth, _LANES], laid_out), [groups, _SIDE, _SIDE, depth])
     (swept,) = loop(g, g.measure(row(g, trips, bits)[()]), [start], step)
+    g.equate_shapes(swept.shape, [groups * depth // _LANES, _SIDE, _SIDE, _LANES], "the last sweep and its rows")
     lanes = reshape(g, swept, [groups, depth, _LANES])
     g.require(depth * (_LANES if is_split else 1) - n, "an axis of {} elements is too long to sort", n)
 
@@ -70,7 +71,7 @@ def _power_of_two(g: Builder, least: Index) -> tuple[Tensor, Index]:
 
     extra = g.reduce("bits", [], [_MOST_BITS - _PASSES], Reducer.SUM, is_short)
     bits = g.compute("bits", [], lambda _: apply("add", extra[()], _PASSES))
-    return bits, g.measure(apply("shl", one, bits[()]))
+    return bits, g.measure(apply("shl", one, extra[()])) * _LANES
 
 
 @functools.cache

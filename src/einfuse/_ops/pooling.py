@@ -1,5 +1,6 @@
 """Pools: reductions over windows of a padded stage."""
 
+import functools
 from collections.abc import Sequence
 
 from einfuse._base.dtypes import DType
@@ -7,17 +8,29 @@ from einfuse._expr import build
 from einfuse._expr.index import ZERO, Index, ceil_div, maximum, minimum, product
 from einfuse._expr.scalar import Expr
 from einfuse._ops.broadcast import cast, elementwise, widen
-from einfuse._ops.builder import Builder
+from einfuse._ops.builder import Builder, replaced
 from einfuse._ops.scalars import div, mul, number, reciprocal
 from einfuse._ops.views import flat_index
 from einfuse._ops.windows import Window, slide, taps
 from einfuse._tensor.ir import Reducer, Shape, Tensor
 
+_MOST_OVERLAPS = 25  # windows that hold one element; with more, the axes are pooled one after another
+
 
 def pool(g: Builder, x: Tensor, windows: Sequence[Window], reducer: Reducer) -> Tensor:
     padded, counts = slide(g, x, windows, reducer.identity(x.dtype))
     sizes = [window.size for window in windows]
-    return g.reduce("pool", x.shape[:2] + counts, sizes, reducer, lambda i, k: padded[i[:2] + taps(windows, i[2:], k)])
+    if len(windows) < 2 or product(window.size // window.stride for window in windows).lo <= _MOST_OVERLAPS:
+        shape = x.shape[:2] + counts
+        return g.reduce("pool", shape, sizes, reducer, lambda i, k: padded[i[:2] + taps(windows, i[2:], k)])
+
+    def along(y: Tensor, axis: int) -> Tensor:
+        def term(i: Shape, k: Shape) -> Expr:
+            return y[replaced(i, axis, windows[axis - 2].tap(i[axis], k[0]))]
+
+        return g.reduce("pool", replaced(y.shape, axis, counts[axis - 2]), [sizes[axis - 2]], reducer, term)
+
+    return functools.reduce(along, range(2, x.rank), padded)
 
 
 def max_pool(g: Builder, x: Tensor, windows: Sequence[Window]) -> Tensor:

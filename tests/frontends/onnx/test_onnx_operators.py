@@ -118,6 +118,12 @@ def test_pool(pool, ceil, window):
     check("float[1,2,n] x", body, *sweep(n=[5, 6, 7, 8]), opset=22)
 
 
+@pytest.mark.parametrize("pool", ["MaxPool<", "AveragePool<"])
+def test_a_wide_pool_goes_one_axis_at_a_time(pool):
+    body = f"y = {pool} kernel_shape=[13,9], strides=[2,1], dilations=[1,2], pads=[6,3,5,4], ceil_mode=1>(x)"
+    check("float[2,3,h,w] x", body, *sweep(h=[4, 21], w=[12, 35]), opset=22)
+
+
 @pytest.mark.parametrize("order", [0, 1])
 def test_max_pool_indices(order):
     body = f"y, places = MaxPool<kernel_shape=[2,3], strides=[2,1], pads=[1,0,0,2], storage_order={order}>(x)"

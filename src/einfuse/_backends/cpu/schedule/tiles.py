@@ -122,6 +122,8 @@ def _reduction_tile(script: Script, stage: Stage, extents: Sequence[int]) -> Til
         """For each point of the stage."""
         var, vectors = stage.all_axes[axis], parts(extents[axis], lanes) / extents[axis]
         each = vectors * (work + sum(access_instructions(stride_of(address, var), lanes) for address in reads))
+        if axis >= stage.rank:  # then no two lanes or rows share the load of a weight
+            each += vectors * sum(is_constant(read) and var in read.vars for read in stage.reads)
         finish = (
             INSTRUCTIONS_ACROSS_LANES
             if axis >= stage.rank

@@ -174,7 +174,8 @@ def _interpolate(x: Value, xp: Value, fp: Value, left: Value = None, right: Valu
 def _is_in(element: Value, test_elements: Value, *, invert: bool = False) -> Value:
     x, table = promoted_arrays(element, ravel(test_elements))
     ordered = _sorted(table, 0, False)
-    found = (search_sorted(ordered, x, "left") < search_sorted(ordered, x, "right")) & (x == x)
+    place, spare = search_sorted(ordered, x), xp.concatenate([ordered, np.zeros(1, ordered.dtype)])
+    found = (place < ordered.shape[0]) & (spare[place] == x)
     return ~found if invert else found
 
 
