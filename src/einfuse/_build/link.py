@@ -58,9 +58,7 @@ def link_program(
     for instance in instances:
         for param, tensor in zip(instance.kernel.params, instance.tensors, strict=True):
             if tensor not in memories and not isinstance(tensor, Constant):
-                memories[tensor] = _Memory(
-                    _TEMPORARY, bytes=param.size.substitute(instance.renaming) * param.dtype.bytes
-                )
+                memories[tensor] = _Memory(_TEMPORARY, bytes=param.size.renamed(instance.renaming) * param.dtype.bytes)
         for variant in compiled[instance.kernel]:
             pending += _launches(instance, _renamed(variant, instance.renaming), memories, weights)
     _reuse_in_place(pending)
@@ -101,13 +99,13 @@ def _renamed(variant: Compiled, renaming: Renaming) -> Compiled:
         replace(
             launch,
             sizes=tuple(cast(Size, renaming.get(size, size.index).atom) for size in launch.sizes),
-            tasks=launch.tasks.substitute(renaming),
-            scratch_bytes=launch.scratch_bytes.substitute(renaming),
-            costs=cast(tuple[Index, Index, Index], tuple(cost.substitute(renaming) for cost in launch.costs)),
+            tasks=launch.tasks.renamed(renaming),
+            scratch_bytes=launch.scratch_bytes.renamed(renaming),
+            costs=cast(tuple[Index, Index, Index], tuple(cost.renamed(renaming) for cost in launch.costs)),
         )
         for launch in variant.launches
     ]
-    return replace(variant, chosen=variant.chosen.substitute(renaming), launches=tuple(launches))
+    return replace(variant, chosen=variant.chosen.renamed(renaming), launches=tuple(launches))
 
 
 def _launches(
@@ -120,7 +118,7 @@ def _launches(
     constants = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Constant)}
     local = {
         param.name: _Memory(
-            _TEMPORARY, bytes=param.size.substitute(instance.renaming) * param.dtype.bytes * variant.chosen
+            _TEMPORARY, bytes=param.size.renamed(instance.renaming) * param.dtype.bytes * variant.chosen
         )
         for param in variant.temporaries
     }

@@ -7,6 +7,7 @@ from einfuse._backends.registry import backend_for
 from einfuse._base.dtypes import DType
 from einfuse._base.precision import Precision
 from einfuse._build.settings import Settings
+from einfuse._expr.memo import forget_results
 from einfuse._rewrite.align import align_reductions
 from einfuse._rewrite.attention import use_online_softmax
 from einfuse._rewrite.blocks import use_block_dots
@@ -24,6 +25,8 @@ from einfuse._rewrite.winograd import use_winograd
 from einfuse._target.gpu import AnyTarget
 from einfuse._tensor.ir import Program
 from einfuse._tensor.verify import Level, Verifier
+
+_TENSORS_WORTH_FREEING = 1000
 
 
 @dataclass(frozen=True)
@@ -95,5 +98,7 @@ def rewrite(program: Program, settings: Settings) -> Program:
             before, program = program, step.run(program, settings)
             if program is not before or step.needs < step.leaves:
                 level = step.leaves
+                if len(program.tensors) > _TENSORS_WORTH_FREEING:
+                    forget_results()  # which would keep every earlier program alive
                 verifier.check(program, level, step.name)
     return program

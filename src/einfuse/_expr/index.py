@@ -356,6 +356,17 @@ class Index:
 
         return self if self.vars.isdisjoint(values) else self.map_atoms(replace)
 
+    def renamed(self, sizes: Mapping[Any, Index]) -> Index:
+        """As `substitute`, for distinct sizes. That leaves nothing new to simplify, so no proof is tried again."""
+
+        def replace(atom: Atom) -> Index:
+            if not isinstance(atom, Binary):
+                return sizes.get(atom, atom.index)
+            a, b = atom.a.renamed(sizes), atom.b.renamed(sizes)
+            return (type(atom)(b, a) if isinstance(atom, Min | Max) and b.key < a.key else type(atom)(a, b)).index
+
+        return self if self.vars.isdisjoint(sizes) else self.map_atoms(replace)
+
     def evaluate(self, value_of: Callable[[Var], int]) -> int:
         """The number that this is when each variable has the given value."""
         total = self.offset

@@ -42,6 +42,11 @@ def remembered(function: Function) -> Function:
     return cast(Function, cached)
 
 
+def forget_results() -> None:
+    for clear in _clears:
+        clear()
+
+
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """What is remembered is dropped afterwards, since an index can keep a model's weights alive."""
@@ -56,5 +61,4 @@ def compiling() -> Iterator[None]:
             raise UnsupportedError("the program is nested too deeply for Python's recursion limit") from None
         finally:
             gc.set_threshold(*thresholds)
-            for clear in _clears:
-                clear()
+            forget_results()

@@ -16,7 +16,18 @@ from einfuse._expr.mapper import Mapper
 from einfuse._expr.scalar import Expr, NonNeg, Read, Source, When
 from einfuse._tensor.control import Branch, Control, Outcome, Rebuilder, Recurrence, Room, sizes_in, sizes_used
 from einfuse._tensor.elements import Elements
-from einfuse._tensor.ir import Input, Program, Scatter, Stage, Tensor, compute, indices_of, make_axes, tensor_of
+from einfuse._tensor.ir import (
+    Input,
+    Program,
+    Scatter,
+    Stage,
+    Tensor,
+    ancestors,
+    compute,
+    indices_of,
+    make_axes,
+    tensor_of,
+)
 
 _Pair = tuple[int, int]  # the places of an input and of an output
 
@@ -163,7 +174,7 @@ def _growth(past: Tensor, present: Tensor) -> _Growth | None:
     if not isinstance(present, Stage) or present.reducer or (present.rank, present.dtype) != (past.rank, past.dtype):
         return None
     grown = [axis for axis in range(past.rank) if past.shape[axis] is not present.shape[axis]]
-    if len(grown) != 1:
+    if len(grown) != 1 or past not in ancestors([present], lambda x: not isinstance(x, Stage) or bool(x.reducer)):
         return None
     (axis,), body = grown, present.body
     candidates = [past.shape[axis]]

@@ -42,7 +42,7 @@ def _sort(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: b
     """A stable sort keeps 0 and -0 in their order."""
     if not stable and kind not in ("stable", "mergesort"):
         return _sorted(a, axis, False)
-    return xp.take_along_axis(ravel(a) if axis is None else tensor_of(a), _sorted(a, axis, True), axis or 0)
+    return tensor_of(xp.take_along_axis(ravel(a) if axis is None else tensor_of(a), _sorted(a, axis, True), axis or 0))
 
 
 implements(np.argsort)(lambda a, axis=-1, kind=None, *, stable=None: _sorted(a, axis, True))
