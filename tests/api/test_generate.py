@@ -228,7 +228,8 @@ def test_an_exported_decoder_in_a_folder_below_its_tokenizer(llama, tmp_path):
     assert generation.tokens == greedy(lambda x: judge(first_feeds([x]))["logits"][0], generation.prompt_tokens, 8)
 
 
-def test_a_session_grows_the_caches_that_are_fed_back():
+def test_a_session_grows_the_caches_that_are_fed_back(monkeypatch):
+    monkeypatch.setattr("einfuse._api.onnxruntime.compiled._SMALLEST_GROWN", 0)
     session, judge = einfuse.InferenceSession(exported_decoder().SerializeToString()), onnx_runtime(exported_decoder())
     feeds = first_feeds([TEXT[:80], TEXT[80:160]])
     for step in range(4):
@@ -238,9 +239,9 @@ def test_a_session_grows_the_caches_that_are_fed_back():
             np.testing.assert_allclose(result, x, atol=1e-4)
         assert np.shares_memory(results[1], feeds["past_key_values.0.key"]) == (step in (1, 2))
         mask = np.ones((2, 81 + step), np.int64)
+        feeds = dict(zip(feeds, (np.array([[7], [step]]), mask, *results[1:]), strict=True))
         if step == 2:  # an entry that is shorter writes over what is cached, and so takes a copy
             mask[0, -2:], results[1][0, :, -2:], results[2][0, :, -2:] = 0, 0, 0
-        feeds = dict(zip(feeds, (np.array([[7], [step]]), mask, *results[1:]), strict=True))
 
 
 def test_the_command_prints_the_answer_and_then_its_speed(llama, capsys):

@@ -127,16 +127,19 @@ def test_a_state_that_may_be_cut_back_grows_in_place_whenever_it_is_not():
     assert (cut[0].tolist(), whole[1].tolist()) == ([1, -1, -2], [3, 4, 3, 4, 6, 8])
 
 
-def test_a_write_to_a_session_s_cache_never_reaches_an_earlier_result():
-    model = onnx_model("(float[2,t] x, float[2,p] k) => (float[2,?] k2) { k2 = Concat<axis=1>(k, x) }")
-    session, x = einfuse.InferenceSession(model.SerializeToString()), np.ones((2, 1), np.float32)
+@pytest.mark.parametrize("rows", [2, 20_000])
+def test_a_write_to_a_session_s_cache_never_reaches_an_earlier_result(rows):
+    model = onnx_model("(float[n,t] x, float[n,p] k) => (float[n,?] k2) { k2 = Concat<axis=1>(k, x) }")
+    session, x = einfuse.InferenceSession(model.SerializeToString()), np.ones((rows, 1), np.float32)
     (first,) = session.run(None, {"x": x, "k": x[:, :0]})
     first[0] = 5
     (second,) = session.run(None, {"x": x, "k": first})
-    assert np.shares_memory(first, second)
-    for shared in (first, second):
-        with pytest.raises(ValueError, match="read-only"):
-            shared *= 2
-    del first
+    assert np.shares_memory(first, second) == (rows > 2)
+    if rows > 2:
+        for shared in (first, second):
+            with pytest.raises(ValueError, match="read-only"):
+                shared *= 2
+        first = first.copy()
     second *= 2
-    np.testing.assert_array_equal(session.run(None, {"x": x, "k": second})[0], [[10, 2, 1], [2, 2, 1]])
+    np.testing.assert_array_equal(first[:2], [[5], [1]])
+    np.testing.assert_array_equal(session.run(None, {"x": x, "k": second})[0][:2], [[10, 2, 1], [2, 2, 1]])

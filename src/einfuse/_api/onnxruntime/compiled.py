@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _Shapes = tuple[tuple[int, ...], ...]
 _MOST_SHAPES = 16
 _TRIAL_SIZE = 64
+_SMALLEST_GROWN = 64 << 10  # bytes of a cache; less is soon copied, and is then the caller's own to write
 
 
 class Compiled:
@@ -29,9 +30,19 @@ class Compiled:
         self._tensors = [x for x in model.inputs if x.type.startswith("tensor")]
         self._pinned = functools.lru_cache(_MOST_SHAPES)(self._compile_pinned)
         self.general = saved or self._compile_general()
+        executable = self.general and self.general._executable
+        self._growing = [result for _, result in executable.plan.state] if executable else []
 
     def run(self, feeds: Mapping[str, Any], *options: Any) -> dict[str, Any]:
         """`options` are those of `Module._run`."""
+        outputs = self._run(feeds, options)
+        for name in self._growing:
+            is_bound = options and options[0] and name in options[0]
+            if isinstance(cache := outputs.get(name), np.ndarray) and cache.nbytes < _SMALLEST_GROWN and not is_bound:
+                outputs[name] = cache.copy()
+        return outputs
+
+    def _run(self, feeds: Mapping[str, Any], options: tuple[Any, ...]) -> dict[str, Any]:
         try:
             module = self.general or self._pinned(self._shapes(feeds))
             return module._run(feeds, *options) if options else module.run(feeds)
