@@ -91,7 +91,7 @@ def exported(report: Report, path: Path, lengths: Sequence[int], threads: int, t
 def _exported_rows(job: Job, lengths: Sequence[int], turns: int) -> Iterator[Row]:
     """One export, with symbolic sizes, serves every length. The C program is its own `example.c`."""
     module = einfuse.compile(job.path, threads=job.threads)
-    ports = module._compiled().plan.feeds
+    ports = module._compiled().program.feeds
     with scratch.folder() as folder:
         options = ["--output", str(folder), "--threads", str(job.threads)]
         subprocess.check_output([sys.executable, "-m", "einfuse", "export", str(job.path), *options])

@@ -42,7 +42,7 @@ def _row(job: Job, turns: int) -> Row:
 
 def traced(job: Job) -> Trace:
     executable = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
-    return executable.trace([job.feeds[feed.name] for feed in executable.plan.feeds])
+    return executable.trace([job.feeds[feed.name] for feed in executable.program.feeds])
 
 
 def contraction_flops(job: Job) -> int:

@@ -80,9 +80,9 @@ def _row(path: Path, threads: int) -> Row:
 def _planned(job: Job) -> tuple[Plan, Sized]:
     with scratch.empty_cache():
         executable = einfuse.compile(job.path, job.shapes, threads=job.threads)._compiled()
-        plans = executable.plan.plans
-        if executable.plan.is_one_launch:
-            return plans[0], executable.sized([job.shapes[feed.name] for feed in executable.plan.feeds])
+        plans = executable.program.plans
+        if executable.program.is_one_launch:
+            return plans[0], executable.sized([job.shapes[feed.name] for feed in executable.program.feeds])
         number, sizes = max(traced(job).launches, key=lambda launch: len(plans[launch[0]].calls))
     return plans[number], executable.sized_plan(number, sizes)  # the plan with the most kernels stands for it
 

@@ -223,7 +223,7 @@ def test_an_exported_decoder_in_a_folder_below_its_tokenizer(llama, tmp_path):
     write_tokenizer(tmp_path, llama)
     judge = onnx_runtime(exported_decoder())
     steps = check_steps(path, judge(first_feeds([TEXT]))["logits"][0], [1, 2, 1098, 1099, 1100], 1e-4)
-    assert len(steps._module._compiled().plan.state) == 2
+    assert len(steps._module._compiled().program.state) == 2
     list(generation := einfuse.generate(tmp_path, "Hello", 8))
     assert generation.tokens == greedy(lambda x: judge(first_feeds([x]))["logits"][0], generation.prompt_tokens, 8)
 

@@ -175,7 +175,7 @@ def test_provider_options_reach_the_compiler():
     with pytest.raises(einfuse.Error, match="tpu"):
         session.set_providers(["CPUExecutionProvider"], [{"target": "tpu"}])
     session.set_providers(["CPUExecutionProvider"], [{"target": "cpu:x86-64-v2"}])
-    assert session._compiled.general._executable.plan.target.lanes == 4
+    assert session._compiled.general._executable.program.target.lanes == 4
 
 
 def test_a_saved_module_is_opened_with_its_sequences(tmp_path):

@@ -27,7 +27,7 @@ def test_a_loop_state_that_is_appended_to_grows_in_place(axis):
             u = ReduceSum<keepdims=0>(t) }}> }}"""
     )
     module, judge = einfuse.compile(model), onnx_runtime(model)
-    assert any(isinstance(step, MakeRoom) for step in module._executable.plan.steps)
+    assert any(isinstance(step, MakeRoom) for step in module._executable.program.steps)
     for trips in (0, 1, 300, 2):
         outputs = module.run(feeds := {"x": X, "trips": np.array(trips)})
         assert outputs["y"].flags.c_contiguous

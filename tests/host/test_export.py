@@ -56,8 +56,8 @@ def command(model, folder, *options):
 
 def exported(module, folder):
     executable = module._compiled()
-    export(folder, "model", [executable.plan], executable.weights, pick_sizes(executable.plan))
-    return executable.plan
+    export(folder, "model", [executable.program], executable.weights, pick_sizes(executable.program))
+    return executable.program
 
 
 def build_example(folder, compiler="cc", *linking):
@@ -140,7 +140,7 @@ def test_the_example_gives_the_bits_that_python_gives(layers, linking):
     assert "y: float32[1, 128, 48]" in printed and "ms a run" in printed
     for threads, feeds in [(0, ids(1, 7)), (1, ids(2, 130)), (5, ids(3, 301))]:
         expected = module.run(feeds)
-        assert_same(run_example(folder, module._compiled().plan, feeds, expected, threads=threads), expected)
+        assert_same(run_example(folder, module._compiled().program, feeds, expected, threads=threads), expected)
 
 
 @needs("cc")
@@ -169,7 +169,7 @@ def test_a_session_serves_rising_and_falling_sizes_from_many_threads(layers):
     folder, module = layers
     cases = [ids(*shape) for shape in [(1, 1), (2, 257), (0, 5), (1, 33), (4, 400), (1, 0), (2, 257)]] * 3
     with Library(folder, threads=3) as library, ThreadPoolExecutor(4) as executor:
-        results = list(executor.map(lambda feeds: library.run(module._compiled().plan, feeds), cases))
+        results = list(executor.map(lambda feeds: library.run(module._compiled().program, feeds), cases))
     for actual, feeds in zip(results, cases, strict=True):
         assert_same(actual, module.run(feeds))
 
@@ -188,7 +188,7 @@ def test_closing_a_session_ends_its_threads(layers):
 @needs("cc")
 def test_each_mistake_has_its_message(layers):
     folder, module = layers
-    plan, weights = module._compiled().plan, (folder / "model.weights").read_bytes()
+    plan, weights = module._compiled().program, (folder / "model.weights").read_bytes()
     for content in (weights[:-1], weights + b"\0", weights[:99] + bytes([weights[99] ^ 1]) + weights[100:]):
         (folder / "other.weights").write_bytes(content)
         with pytest.raises(RuntimeError, match="damaged, or belong to another export"):
@@ -264,7 +264,7 @@ def test_an_older_processor_gets_a_message_and_no_illegal_instruction(level, too
 @needs(ARM_COMPILER, "qemu-aarch64")
 def test_an_arm_core_without_dot_products_gets_a_message(tmp_path):
     executable = einfuse.compile(LAYERS, {"ids": (1, 9)}, "cpu:neoverse-n1")._compiled()
-    plan = replace(executable.plan, target=replace(executable.plan.target, features=("neon", "dotprod")))
+    plan = replace(executable.program, target=replace(executable.program.target, features=("neon", "dotprod")))
     export(tmp_path, "model", [plan], executable.weights, {})
     build_example(tmp_path, ARM_COMPILER, "model.o", "-static")
     old, new = (
@@ -288,9 +288,9 @@ def test_one_library_picks_the_code_for_each_processor(tmp_path):
         module = einfuse.compile(model, target=f"cpu:x86-64-v{level}", threads=2)
         expected = module.run(feeds)
         assert_same(
-            run_example(folder, module._compiled().plan, feeds, expected, "qemu-x86_64", "-cpu", core), expected
+            run_example(folder, module._compiled().program, feeds, expected, "qemu-x86_64", "-cpu", core), expected
         )
-    assert_close(run_example(folder, module._compiled().plan, feeds, expected), expected)
+    assert_close(run_example(folder, module._compiled().program, feeds, expected), expected)
     with pytest.raises(einfuse.Error, match="one architecture"):
         command(model, folder, "--target=cpu:x86-64-v3", "--target=cpu:neoverse-n1")
 
@@ -312,7 +312,7 @@ def test_a_dll_for_windows_gives_the_bits_that_python_gives(layers, tmp_path):
     (folder / "example.exe").rename(folder / "example")
     module, feeds = layers[1], ids(3, 301)
     expected = module.run(feeds)
-    assert_same(run_example(folder, module._compiled().plan, feeds, expected, "wine", threads=3), expected)
+    assert_same(run_example(folder, module._compiled().program, feeds, expected, "wine", threads=3), expected)
 
 
 def test_every_named_processor_can_be_checked_for():
@@ -414,7 +414,7 @@ def test_loops_random_numbers_and_sizes_from_data_give_the_bits_that_python_give
         feeds, seed = {"x": RNG.standard_normal((length, 1, 5), np.float32)}, random.Random(length).getrandbits(64)
         random.seed(length)
         expected = module.run(feeds)
-        assert_same(run_example(tmp_path, module._compiled().plan, feeds, expected, seed=seed), expected)
+        assert_same(run_example(tmp_path, module._compiled().program, feeds, expected, seed=seed), expected)
 
 
 @needs("cc")

@@ -79,7 +79,7 @@ def test_a_module_takes_the_cores_of_the_host_that_loads_it_unless_it_was_given_
     monkeypatch.setattr(load, "default_threads", lambda: 7)
     monkeypatch.setattr(load, "usable_cores", lambda: 14)
     modules = [einfuse.load(tmp_path / "None"), einfuse.load(tmp_path / "3"), einfuse.load(tmp_path / "3", threads=5)]
-    assert [module._compiled().plan.threads for module in modules] == [7, 3, 5]
+    assert [module._compiled().program.threads for module in modules] == [7, 3, 5]
     x = RNG.standard_normal((9, 256), np.float32)
     np.testing.assert_array_equal(modules[1](x), modules[2](x))
 
@@ -95,6 +95,6 @@ def test_a_fleet_has_tasks_for_larger_hosts_and_runs_on_the_threads_of_this_one(
     w, x = RNG.standard_normal((4096, 384), np.float32), RNG.standard_normal((128, 4096), np.float32)
     model = onnx_model("(float[128,4096] x) => (float[128,384] y) { y = MatMul(x, w) }", w=w)
     module = einfuse.compile(model, target=["cpu", "cpu:neoverse-n1"])
-    assert module._compiled().plan.threads == 2
+    assert module._compiled().program.threads == 2
     assert min(work.tasks for work in module._compiled().sized([x.shape]).works) > 4
     np.testing.assert_allclose(module(x), x.astype(float) @ w, atol=5e-4)

@@ -103,7 +103,7 @@ def test_the_file_may_ask_for_activations_in_bytes(bits, block, zeros):
     module = einfuse.compile(matmul_bits(bits, block, zeros, 4))
     exact = onnx_runtime(matmul_bits(bits, block, zeros, 0))
     assert_close(module.run({"x": x}), exact({"x": np.float32(rounded(x, min(block, 32)))}))
-    assert not HOST.dot or any(code.units for code in module._compiled().plan.codes)
+    assert not HOST.dot or any(code.units for code in module._compiled().program.codes)
 
 
 @pytest.mark.skipif(not HOST.dot, reason="the host has no integer dot product")
@@ -114,7 +114,7 @@ def test_a_product_after_a_cache_uses_dot_products_too():
     graph.node.extend(model.graph.node)
     graph.initializer.extend(model.graph.initializer)
     model.graph.CopyFrom(graph)
-    assert any(code.units for code in einfuse.compile(model, state={"past": "x"})._compiled().plan.codes)
+    assert any(code.units for code in einfuse.compile(model, state={"past": "x"})._compiled().program.codes)
 
 
 def test_a_row_that_is_not_whole_blocks_stays_in_float32():

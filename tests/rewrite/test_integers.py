@@ -135,7 +135,7 @@ def test_what_onnx_runtime_quantizes_becomes_integer_kernels(tmp_path, how, per_
     exact, model, feeds = quantized_network(tmp_path, how, per_channel=per_channel)
     module = einfuse.compile(model, target="cpu")
     if dot := host_target().dot:
-        assert sum(dot in module._executable.plan.codes[x._call.code].stages for x in module.kernels) == 3
+        assert sum(dot in module._executable.program.codes[x._call.code].stages for x in module.kernels) == 3
     wanted, theirs = (
         onnx_runtime(exact)(feeds)["y"],
         ReferenceEvaluator(onnx.version_converter.convert_version(model, 21)).run(None, feeds)[0],

@@ -42,7 +42,7 @@ def rounded(array):
 
 def product_at(precision, x=X, w=W, target=AMX):
     run = compile_for(target, {"y": ops.input("x", x.shape) @ ops.constant(w)}, precision=precision)
-    return run({"x": x})["y"], {unit for code in run.module._executable.plan.codes for unit in code.units}
+    return run({"x": x})["y"], {unit for code in run.module._executable.program.codes for unit in code.units}
 
 
 def test_highest_uses_no_unit_and_medium_rounds_only_the_operands():
@@ -76,7 +76,7 @@ def test_without_a_unit_only_weights_that_limit_the_speed_are_narrowed():
 def test_medium_uses_a_gpus_tensor_cores():
     run = modelled(ops.input("x", [64, 64]) @ ops.constant(W[:64, :64].copy()), precision="medium")
     (y,) = run({"x": X[:64, :64]}).values()
-    assert ("mma-bf16",) in [code.units for code in run.module._executable.plan.codes]
+    assert ("mma-bf16",) in [code.units for code in run.module._executable.program.codes]
     assert error_between([y], [rounded(X[:64, :64]) @ rounded(W[:64, :64])]) < 1e-6
 
 

@@ -75,7 +75,7 @@ def plain_sums(x, weights):
 def compiled(weights, shape):
     graph = "(float[1,48,h,w] x) => (float[1,48,h,w] y) { y = Conv<pads=[1,1,1,1]>(x, weights) }"
     module = einfuse.compile(onnx_model(graph, weights=weights), shape and {"x": shape})
-    return module, any("wanted" in code.stages for code in module._executable.plan.codes)
+    return module, any("wanted" in code.stages for code in module._executable.program.codes)
 
 
 @pytest.mark.parametrize("is_pinned", [True, False])

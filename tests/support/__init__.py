@@ -40,7 +40,7 @@ def compile_scheduled(program, schedule, target="cpu", threads=2, rewrite=True):
     executable = Executable(*link_program(fused, instances, compiled, settings.target, threads))
 
     def run(feeds):
-        results = executable.run([feeds[feed.name] for feed in executable.plan.feeds])
+        results = executable.run([feeds[feed.name] for feed in executable.program.feeds])
         return dict(zip(executable.result_names, results, strict=True))
 
     return run

@@ -62,7 +62,7 @@ def launch(function, memories, sizes):
 def modelled(*arguments, target="cuda:sm_90", longest=math.inf, **options):
     """As `einfuse.compile(...).run`. A run in which a thread has more than `longest` statements gives None."""
     module, functions = compile_with_functions(*arguments, target=target, **options)
-    executable, plan = module._executable, module._executable.plan.plans[0]
+    executable, plan = module._executable, module._executable.program.plans[0]
 
     def run(feeds):
         arrays = [np.ascontiguousarray(feeds[feed.name]).reshape(np.shape(feeds[feed.name])) for feed in plan.feeds]

@@ -45,7 +45,7 @@ def owned(size, at_end):
 def run_fenced(module, feeds, at_end, shortfall=0):
     """Launches the kernels one by one, as the driver does, but on memory of the test's own."""
     executable = module._compiled()
-    (plan,), inputs = executable.plan.plans, [guarded(feeds[feed.name], at_end) for feed in executable.plan.feeds]
+    (plan,), inputs = executable.program.plans, [guarded(feeds[feed.name], at_end) for feed in executable.program.feeds]
     sized, weights = executable.sized([array.shape for array in inputs]), executable.weights
     shapes = [(*shape[:-1], shape[-1] - shortfall) if shortfall else shape for shape in sized.result_shapes]
     outputs = {x.name: fenced(shape, x.dtype.numpy, at_end) for x, shape in zip(plan.results, shapes, strict=True)}

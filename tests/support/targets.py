@@ -63,7 +63,7 @@ def compile_for(target, source, shapes=None, threads=2, runs=True, **settings):
 
 def _emulated(module):
     executable, holder = module._compiled(), tempfile.TemporaryDirectory()
-    plan, folder = executable.plan, Path(holder.name)
+    plan, folder = executable.program, Path(holder.name)
     export(folder, "model", [plan], executable.weights, pick_sizes(plan))
     build = [ARM_COMPILER, "example.c", "model.o", "-static", "-lm", "-pthread", "-o", "example"]
     subprocess.run(build, cwd=folder, check=True)

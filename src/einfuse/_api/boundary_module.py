@@ -52,7 +52,7 @@ class BoundaryModule(Module):
 
 def with_boundary(module: Module) -> Module:
     """The results of one that is compiled at the call are not known yet."""
-    plan = module._executable and module._executable.plan
-    if plan and not boundary_of(tuple(port.name for port in (*plan.feeds, *plan.results))).special:
+    program = module._executable and module._executable.program
+    if program and not boundary_of(tuple(port.name for port in (*program.feeds, *program.results))).special:
         return module
     return module if isinstance(module, BoundaryModule) else BoundaryModule(module)

@@ -38,7 +38,7 @@ class CudaModule(Module):
             raise InputError(f"input {feed.name!r} cannot be read as an array: {error}") from None
         if array.dtype != feed.dtype.numpy:
             raise InputError(f"input {feed.name!r} must be {feed}, but its type is {array.dtype}")
-        return array if self._executable and self._executable.plan.is_one_launch else np.asarray(array)
+        return array if self._executable and self._executable.program.is_one_launch else np.asarray(array)
 
 
 class _on(contextlib.AbstractContextManager[None]):

@@ -82,7 +82,7 @@ class Module:
         self._executable, self._choose, self._overridable = (
             executable,
             lambda _: executable,
-            executable.plan.overridable,
+            executable.program.overridable,
         )
         self._direct = executable if executable.converts_feeds else None
 
@@ -152,25 +152,25 @@ class Module:
 
         Those of both sides of a branch are listed, and those of a loop once.
         """
-        plan = self._compiled().plan
-        calls = sorted((call for call in plan.calls if estimate(call.tasks) > 0), key=lambda call: call.phase)
-        return [Kernel(call, plan.codes[call.code]) for call in calls]
+        program = self._compiled().program
+        calls = sorted((call for call in program.calls if estimate(call.tasks) > 0), key=lambda call: call.phase)
+        return [Kernel(call, program.codes[call.code]) for call in calls]
 
     @property
     def workspace_bytes(self) -> int:
         """The size of the arena that holds the tensors between kernels. The shapes must be static."""
         executable = self._compiled()
-        if executable.plan.sizes:
-            sizes = ", ".join(map(str, executable.plan.sizes))
+        if executable.program.sizes:
+            sizes = ", ".join(map(str, executable.program.sizes))
             raise InputError(f"the workspace depends on the sizes {sizes}; pin them with shapes= to learn it")
-        if any(isinstance(step, ReadSize) for step in executable.plan.steps):
+        if any(isinstance(step, ReadSize) for step in executable.program.steps):
             raise InputError("the workspace depends on sizes that come from the data")
         return executable.sized([tuple(n.hi for n in feed.shape) for feed in self._feeds]).arena_bytes
 
     @property
     def records(self) -> RecordUse:
         """How many distinct kernels were `hits` and `misses` in the tuning records, and why any record was `stale`."""
-        return self._compiled().plan.records
+        return self._compiled().program.records
 
     def _serving(self, feeds: Mapping[str, Any]) -> Module:
         """Inputs with defaults are packed as constants, so feeding any takes another module."""
@@ -183,7 +183,7 @@ class Module:
         return self._overriding(fed)
 
     def _stored(self) -> tuple[Sequence[HostProgram], Array]:
-        return self._original or ([self._compiled().plan], self._compiled().weights)
+        return self._original or ([self._compiled().program], self._compiled().weights)
 
     def _compiled(self) -> Executable:
         if self._executable is None:
@@ -205,7 +205,7 @@ class Module:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         if self._executable:
-            twin._adopt(executable_for(self._executable.plan, self._executable.weights))
+            twin._adopt(executable_for(self._executable.program, self._executable.weights))
         return twin
 
     def __deepcopy__(self, _: object) -> Self:
@@ -217,7 +217,7 @@ class Module:
 
         if self._executable is None:
             return self._recipe, ()
-        program, weights = self._executable.plan, self._executable.weights
+        program, weights = self._executable.program, self._executable.weights
         if program.target.is_device:
             return module_of, (program, weights)
         return load, (b"".join(parts_of(*self._stored())),)

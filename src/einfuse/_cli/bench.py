@@ -54,7 +54,7 @@ def _error(subject: Subject) -> float | None:
     exact = compile_module(
         subject.source, subject.shapes, replace(settings, precision=Precision.HIGHEST, tuning=Tuning())
     )
-    feeds = dict(zip((feed.name for feed in subject.executable.plan.feeds), subject.arrays, strict=True))
+    feeds = dict(zip((feed.name for feed in subject.executable.program.feeds), subject.arrays, strict=True))
     return error_between(subject.executable.run(subject.arrays), list(exact.run(feeds).values()))
 
 

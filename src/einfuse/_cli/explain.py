@@ -50,9 +50,9 @@ def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
         case Form.LOOPS:
             texts = _loops(subject)
         case Form.SOURCE | Form.LLVM | Form.ASM:
-            plan = subject.executable.plan
-            texts = {call.code: Kernel(call, plan.codes[call.code]).source for call in calls.values()}
-            backend = backend_for(plan.target)
+            compiled = subject.executable.program
+            texts = {call.code: Kernel(call, compiled.codes[call.code]).source for call in calls.values()}
+            backend = backend_for(compiled.target)
             if form is Form.LLVM and backend.language != "LLVM IR":
                 raise InputError("a kernel for a GPU has no LLVM IR; use --ir source")
             if form is Form.ASM:
@@ -63,7 +63,7 @@ def describe(subject: Subject, only: int | None, form: Form | None) -> Report:
 
 
 def _kernel(subject: Subject, place: int, call: Call) -> Report:
-    code = subject.executable.plan.codes[call.code]
+    code = subject.executable.program.codes[call.code]
     return {
         "kernel": place,
         "code": call.code,
@@ -92,7 +92,7 @@ def _programs(subject: Subject, form: Form) -> list[Program]:
             program = source.load(shapes, values)
         except NeedsValues as need:
             feeds = {
-                feed.name: array for feed, array in zip(subject.executable.plan.feeds, subject.arrays, strict=True)
+                feed.name: array for feed, array in zip(subject.executable.program.feeds, subject.arrays, strict=True)
             }
             shapes = {name: array.shape for name, array in feeds.items()}
             values |= {name: feeds[name] for name in need.names}
@@ -128,7 +128,7 @@ def _loops(subject: Subject) -> dict[int, str]:
         for variant in variants_of(kernel, settings.target, settings.threads, recorded.get(kernel))
         for launch in launches_of(replay(kernel, variant.steps, settings.target), settings.target)
     }
-    return {number: texts[code.symbol] for number, code in enumerate(subject.executable.plan.codes)}
+    return {number: texts[code.symbol] for number, code in enumerate(subject.executable.program.codes)}
 
 
 def text_of(report: Report) -> str:

@@ -9,8 +9,8 @@ from einfuse._runtime.sizing import bind_sizes
 
 
 def write(subject: Subject, folder: Path, name: str, system: str) -> Report:
-    plan = subject.executable.plan
-    usual = bind_sizes(plan.feeds, [array.shape for array in subject.arrays])
+    program = subject.executable.program
+    usual = bind_sizes(program.feeds, [array.shape for array in subject.arrays])
     files, lacking = export(folder, name, *subject.module._stored(), usual, system)
     return {"files": {str(path): path.stat().st_size for path in files}, "missing_linkers": lacking}
 

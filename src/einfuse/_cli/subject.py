@@ -52,10 +52,10 @@ class Subject:
     def _launches(self) -> list[tuple[int, Plan, Sized, int]]:
         """Each plan at each of its shapes in a run: the number of its first call, its sizes, and how often it runs."""
         whole = self.executable
-        if whole.plan.is_one_launch:  # which need not run, and for another processor cannot
-            return [(0, whole.plan.plans[0], whole.sized([array.shape for array in self.arrays]), 1)]
+        if whole.program.is_one_launch:  # which need not run, and for another processor cannot
+            return [(0, whole.program.plans[0], whole.sized([array.shape for array in self.arrays]), 1)]
         return [
-            (whole.plan.first_calls[part], whole.plan.plans[part], whole.sized_plan(part, sizes), count)
+            (whole.program.first_calls[part], whole.program.plans[part], whole.sized_plan(part, sizes), count)
             for (part, sizes), count in whole.trace(self.arrays).launches.items()
         ]
 
@@ -65,7 +65,7 @@ class Subject:
 
         Those of a call in a loop are totals.
         """
-        calls, totals = self.executable.plan.calls, defaultdict[int, Counter[str]](Counter)
+        calls, totals = self.executable.program.calls, defaultdict[int, Counter[str]](Counter)
         for first, plan, sized, count in self._launches:
             for work, cost in itertools.product(sorted(sized.works, key=lambda work: work.phase), _COSTS):
                 value = getattr(plan.calls[work.call], cost).evaluate(sized.sizes.__getitem__)
@@ -85,8 +85,8 @@ class Subject:
         return cost.offset
 
     def report(self) -> Report:
-        feeds = zip(self.executable.plan.feeds, self.arrays, strict=True)
-        sizes = bind_sizes(self.executable.plan.feeds, [array.shape for array in self.arrays])
+        feeds = zip(self.executable.program.feeds, self.arrays, strict=True)
+        sizes = bind_sizes(self.executable.program.feeds, [array.shape for array in self.arrays])
         arenas = [sized.arena_bytes for _, _, sized, _ in self._launches]
         return {
             "threads": None if self.is_on_gpu else self.settings.threads,
@@ -97,7 +97,7 @@ class Subject:
             },
             "sizes": {size.name: value for size, value in sizes.items()},
             "kernel_count": len(self.launched),
-            "records": self.executable.plan.records._asdict(),
+            "records": self.executable.program.records._asdict(),
             "workspace_bytes": max(arenas, default=0),
         }
 
@@ -142,7 +142,7 @@ def prepare(
             with compiling():
                 programs, stored = read_module(source)
             module = module_of_fleet([with_threads(x, threads) if threads else x for x in programs], stored)
-            settings = Settings(module._compiled().plan.target, module._compiled().plan.threads)
+            settings = Settings(module._compiled().program.target, module._compiled().program.threads)
         else:
             module = compile_module(source, shapes, replace(settings, progress=progress))
         module = module._serving(feeds) if feeds else module
@@ -150,7 +150,7 @@ def prepare(
         if feeds is None:
             if module._executable is None:
                 raise InputError("the values of this model's inputs decide its shapes; give them with --inputs")
-            feeds = random_feeds(module._feeds, pick_sizes(module._executable.plan))
+            feeds = random_feeds(module._feeds, pick_sizes(module._executable.program))
         else:
             feeds = Boundary(feed.name for feed in module._feeds).encode(feeds, texts)
         if missing := [f"{feed.name!r} ({feed})" for feed in module._feeds if feed.name not in feeds]:

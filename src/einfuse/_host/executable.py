@@ -66,10 +66,10 @@ class Executable:
     converts_feeds = True  # whether `run` takes whatever users may feed
 
     def __init__(self, program: HostProgram | Plan, weights: Array) -> None:
-        self.plan, self.weights = HostProgram.of(program) if isinstance(program, Plan) else program, weights
-        self.result_names = [result.name for result in self.plan.results]
-        self._is_random = any(isinstance(step, Draw) and step.seed is None for step in self.plan.steps)
-        self._draws = np.zeros(register_count(self.plan), np.int64)
+        self.program, self.weights = HostProgram.of(program) if isinstance(program, Plan) else program, weights
+        self.result_names = [result.name for result in self.program.results]
+        self._is_random = any(isinstance(step, Draw) and step.seed is None for step in self.program.steps)
+        self._draws = np.zeros(register_count(self.program), np.int64)
         self._idle: list[Workspace] = []
         self._library: Library | None = None
 
@@ -103,14 +103,14 @@ class Executable:
     def trace(self, feeds: list[Any]) -> Trace:
         """It always draws the same keys, so that runs can be compared."""
         trace, draws = Trace(), np.zeros_like(self._draws)
-        most = max((len(plan.calls) for plan in self.plan.plans), default=0) * self.plan.threads * MOST_CHUNKS
+        most = max((len(plan.calls) for plan in self.program.plans), default=0) * self.program.threads * MOST_CHUNKS
         readings = np.empty((most + 1, len(records.Reading.__annotations__)), np.int64)
         with self._workspace() as workspace:
             context, job = workspace.context, view(records.Job, workspace.context.job)
 
             def observe() -> None:
                 timings = self._timings(context, [(x, y, z) for x, y, z in readings[: job.reading_count].tolist()])
-                trace.add(self.plan, context.plan, self._launch_sizes(context), timings)
+                trace.add(self.program, context.plan, self._launch_sizes(context), timings)
 
             job.readings, context.draws, context.entropy = readings.ctypes.data, draws.ctypes.data, 0
             try:
@@ -118,7 +118,7 @@ class Executable:
                     trace.results = self._run_in(workspace, feeds, _NO_TARGETS, is_repeatable=True)
             finally:
                 job.readings, context.draws = 0, self._draws.ctypes.data
-            trace.sizes = failures.sizes_in(self.plan, context)
+            trace.sizes = failures.sizes_in(self.program, context)
         return trace
 
     def prepare(self, feeds: list[Array]) -> None:
@@ -131,35 +131,35 @@ class Executable:
         value = self._checked_sizes(shapes).__getitem__
         return [
             tuple(max(extent.evaluate(value), 0) for extent in port.shape) if is_foreseen else None
-            for port, is_foreseen in zip(self.plan.results, self.plan.foreseen, strict=True)
+            for port, is_foreseen in zip(self.program.results, self.program.foreseen, strict=True)
         ]
 
     def sized(self, shapes: Sequence[Shape]) -> Sized:
         """Of the plans that these shapes settle and suit, the one with the largest arena."""
         sizes, found = self._checked_sizes(shapes), []
-        for number, plan in enumerate(self.plan.plans):
-            with contextlib.suppress(*[KeyError, InputError] * (not self.plan.is_one_launch)):
+        for number, plan in enumerate(self.program.plans):
+            with contextlib.suppress(*[KeyError, InputError] * (not self.program.is_one_launch)):
                 found.append(self.sized_plan(number, [sizes[size] for size in plan.sizes]))
         return max(found, key=lambda sized: sized.arena_bytes, default=Sized(sizes, [], [], [], 0, 1, []))
 
     def sized_plan(self, number: int, sizes: Sequence[int]) -> Sized:
         """As a first run would find it."""
-        workspace, plan = self._new_workspace(), self.plan.plans[number]
+        workspace, plan = self._new_workspace(), self.program.plans[number]
         context, values = workspace.context, dict(zip(plan.sizes, sizes, strict=True))
-        row(context.sizes, len(self.plan.all_sizes))[:] = [values.get(size, 0) for size in self.plan.all_sizes]
+        row(context.sizes, len(self.program.all_sizes))[:] = [values.get(size, 0) for size in self.program.all_sizes]
         if status := runtime().call(size_plan, workspace.caller.context, number):
-            raise failures.failure(self.plan, status, context, None)
+            raise failures.failure(self.program, status, context, None)
         return Sized.read(plan, context.launches + number * size_of(records.LaunchState))
 
     @property
     def library(self) -> Library:
         """Kernels that this processor cannot run are left out, and the driver then only evaluates plans."""
         if self._library is None:
-            host, target, driver = host_target(), self.plan.target, self.plan.driver
+            host, target, driver = host_target(), self.program.target, self.program.driver
             if not driver or processor_for(target).architecture != host.architecture:
                 with compiling():
-                    driver = driver_code(self.plan, host)
-            kernels, shared = {code.symbol: code.binary for code in self.plan.codes}, runtime().library
+                    driver = driver_code(self.program, host)
+            kernels, shared = {code.symbol: code.binary for code in self.program.codes}, runtime().library
             binaries = [driver, *([] if lacking(target) else kernels.values())]
             with linking:
                 self._library = self._library or Library(
@@ -168,20 +168,20 @@ class Executable:
         return self._library
 
     def _checked_sizes(self, shapes: Sequence[Shape]) -> dict[Var, int]:
-        sizes = bind_sizes(self.plan.feeds, shapes)
-        for guard in self.plan.guards:
+        sizes = bind_sizes(self.program.feeds, shapes)
+        for guard in self.program.guards:
             if guard.nonneg.evaluate(sizes.__getitem__) < 0:
-                raise failures.broken_guard(guard, self.plan.feeds, sizes)
+                raise failures.broken_guard(guard, self.program.feeds, sizes)
         return sizes
 
     def _new_workspace(self) -> Workspace:
-        dtypes = [port.dtype.numpy for port in (*self.plan.feeds, *self.plan.results)]
-        workspace = Workspace(self.library, self.library[MODEL], self.weights.ctypes.data, self.plan.threads, dtypes)
+        dtypes = [port.dtype.numpy for port in (*self.program.feeds, *self.program.results)]
+        workspace = Workspace(self.library, self.library[MODEL], self.weights.ctypes.data, self.program.threads, dtypes)
         workspace.context.draws = self._draws.ctypes.data
         return workspace
 
     def _open(self) -> Workspace:
-        if missing := lacking(self.plan.target):
+        if missing := lacking(self.program.target):
             raise UnsupportedError(
                 f"this module was compiled for a processor with {', '.join(missing)}; this one lacks it"
             )
@@ -212,7 +212,7 @@ class Executable:
 
     def _launch_sizes(self, context: Any) -> tuple[int, ...]:
         values = view(records.LaunchState, context.launches, context.plan).values
-        return tuple(row(values, len(self.plan.plans[context.plan].sizes)))
+        return tuple(row(values, len(self.program.plans[context.plan].sizes)))
 
     def _run_in(
         self, workspace: Workspace, feeds: list[Any], targets: list[Any], is_repeatable: bool = False
@@ -224,7 +224,7 @@ class Executable:
             return outcome
         if outcome != UNCONVERTED:
             shapes = [feed.shape for feed in feeds]
-            raise failures.failure(self.plan, outcome, workspace.context, shapes)
-        wanted = zip(feeds, self.plan.feeds, row(workspace.caller.unconverted, len(feeds)), strict=True)
+            raise failures.failure(self.program, outcome, workspace.context, shapes)
+        wanted = zip(feeds, self.program.feeds, row(workspace.caller.unconverted, len(feeds)), strict=True)
         arrays = [converted(feed, port) if is_unfit else feed for feed, port, is_unfit in wanted]
         return self._run_in(workspace, arrays, targets, is_repeatable=True)

@@ -30,7 +30,7 @@ class GpuExecutable(Executable):
 
     def __init__(self, program: HostProgram | Plan, weights: Array, gpu: Gpu) -> None:
         super().__init__(program, weights)
-        whole, kind = self.plan, _PLANS[gpu.dialect]
+        whole, kind = self.program, _PLANS[gpu.dialect]
         ends = (*whole.starts[1:], weights.size)
         sizer = Executable(whole, weights)  # not `self`, which would be a cycle
         self.parts = [
@@ -41,12 +41,12 @@ class GpuExecutable(Executable):
         self._sizes = functools.lru_cache(MOST_REMEMBERED_SHAPES)(functools.partial(_only_sizes, whole))
 
     def run(self, feeds: list[Any]) -> list[Any]:
-        if self.plan.is_one_launch:
+        if self.program.is_one_launch:
             return self.parts[0].run(feeds, self._sizes(tuple([feed.shape for feed in feeds])))
         return super().run_into(feeds, [], None)
 
     def run_into(self, feeds: list[Any], targets: Sequence[Array | None], cancel: ctypes.c_int64 | None) -> list[Array]:
-        if not self.plan.is_one_launch:
+        if not self.program.is_one_launch:
             return super().run_into(feeds, targets, cancel)
         if cancel and cancel.value:
             raise Cancelled("the run was cancelled")
@@ -62,13 +62,13 @@ class GpuExecutable(Executable):
         self.parts[0].run_in_place(feeds, self._sizes(tuple([feed.shape for feed in feeds])))
 
     def trace(self, feeds: list[Any]) -> Trace:
-        if not self.plan.is_one_launch:
+        if not self.program.is_one_launch:
             return super().trace(feeds)
         sizes, timings = self._sizes(tuple([feed.shape for feed in feeds])), Timings()
         trace = Trace(
-            self.parts[0].run(feeds, sizes, timings), sizes=dict(zip(self.plan.plans[0].sizes, sizes, strict=True))
+            self.parts[0].run(feeds, sizes, timings), sizes=dict(zip(self.program.plans[0].sizes, sizes, strict=True))
         )
-        trace.add(self.plan, 0, sizes, timings)
+        trace.add(self.program, 0, sizes, timings)
         return trace
 
     def prepare(self, feeds: list[Array]) -> None:

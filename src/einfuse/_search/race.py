@@ -80,7 +80,7 @@ def race(builds: Sequence[Built], samples: Sequence[Feeds], seconds: float, is_r
 
 
 def _times(contestant: Executable, runs: list[list[Timings]], is_right: bool) -> Times:
-    calls, threads = contestant.plan.calls, contestant.plan.threads
+    calls, threads = contestant.program.calls, contestant.program.threads
     phases = {number: call.phase for number, call in enumerate(calls)}
 
     def by_instance(timings: Timings) -> Counter[int]:
@@ -123,4 +123,4 @@ def sample_feeds(built: Built, given: Feeds | None) -> list[tuple[Feeds, dict[in
 
 def _launched_sizes(model: Executable, feeds: Feeds) -> dict[int, Sizes]:
     launches = model.trace(feeds).launches
-    return {piece: dict(zip(model.plan.plans[piece].sizes, sizes, strict=True)) for piece, sizes in launches}
+    return {piece: dict(zip(model.program.plans[piece].sizes, sizes, strict=True)) for piece, sizes in launches}

@@ -38,7 +38,7 @@ def product(a, b, total):
 
 
 def units_in(module):
-    return {unit for code in module._executable.plan.codes for unit in code.units}
+    return {unit for code in module._executable.program.codes for unit in code.units}
 
 
 def best_unit(target, dtype):
@@ -49,7 +49,7 @@ def best_unit(target, dtype):
 
 def runs(run, feeds):
     yield run(feeds)
-    if not lacking(run.module._executable.plan.target):
+    if not lacking(run.module._executable.program.target):
         yield run_fenced(run.module, feeds, at_end=True)
 
 
@@ -118,7 +118,7 @@ def test_convolutions_and_both_products_of_attention(target):
     )
     run, exact = compile_for(target, model, precision=Precision.MEDIUM), einfuse.compile(model)
     if target.units == AMX.units:
-        assert "".join(code.schedule for code in run.module._executable.plan.codes).count("tensorize(amx-bf16)") >= 3
+        assert "".join(code.schedule for code in run.module._executable.program.codes).count("tensorize(amx-bf16)") >= 3
     for length in (37,) if lacking(target) else (1, 37, 64, 1031):
         feeds = {name: whole(2, length, 32) / 4 for name in "qv"} | {"x": whole(1, 32, 9, 19)}
         for name, result in run(feeds).items():
@@ -142,7 +142,9 @@ def test_the_hot_loop_for_amx_only_loads_multiplies_and_prefetches(precision, pr
 def test_a_module_asks_only_for_the_units_that_it_uses():
     def features(dtype):
         y = product(ops.input("a", [64, 256], dtype), ops.input("b", [256, 64], dtype), "float32")
-        return set(compile_for(AMX, y, runs=False)._executable.plan.target.features) - set(NAMED["x86-64-v4"].features)
+        return set(compile_for(AMX, y, runs=False)._executable.program.target.features) - set(
+            NAMED["x86-64-v4"].features
+        )
 
     assert not features("float32") and features("bfloat16") == {"avx512bf16", "amx-tile", "amx-bf16"}
 

@@ -76,7 +76,7 @@ def on_device(array):
 @pytest.mark.parametrize("name", SOURCES)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_default_schedules_compile_and_do_not_spill(name, architecture):
-    codes = einfuse.compile(SOURCES[name], target=f"cuda:{architecture}")._executable.plan.codes
+    codes = einfuse.compile(SOURCES[name], target=f"cuda:{architecture}")._executable.program.codes
     assert [(code.binary[:4], code.device.spilled_bytes) for code in codes] == [(b"\x7fELF", 0)] * len(codes)
 
 

@@ -23,7 +23,7 @@ def test_one_compile_serves_extents_of_one_name_that_differ_and_refuses_a_bad_ca
     )
     module = einfuse.compile(model)
     monkeypatch.delattr(split, "build")
-    assert len(module._executable.plan.sizes) == 3
+    assert len(module._executable.program.sizes) == 3
     agrees(module, model, (2, 1, 4), (2, 5, 4), (2, 1, 4))
     for past, gain, message in [(2, 4, "3 in axis 1 of 'new', but 4 in axis 1 of 'gain'"), (1, 3, "size b is 2")]:
         with pytest.raises(einfuse.Error, match=message):
@@ -50,7 +50,7 @@ def test_one_compile_serves_broadcasts_between_different_names(monkeypatch):
 def test_pins_of_one_name_may_differ():
     model = onnx_model("(float[n] a, float[n] b, float[n] c) => (float[?] y) { y = Concat<axis=0>(a, b, c) }")
     module = einfuse.compile(model, {"a": [2], "b": [3]})
-    assert not module._executable.plan.sizes
+    assert not module._executable.program.sizes
     agrees(module, model, (2,), (3,), (2,))
 
 

@@ -322,6 +322,6 @@ def test_a_bad_index_raises_what_eager_mode_does(index):
 
 def test_options(modules):
     check(torch.neg, [torch.ones(2, dtype=torch.bfloat16)], options={"threads": 3})
-    assert modules[0]._executable.plan.threads == 3
+    assert modules[0]._executable.program.threads == 3
     with pytest.raises(Exception, match="the options are 'threads' and 'target'"):
         compiled(torch.abs, options={"max_autotune": True})(torch.ones(2))

@@ -27,12 +27,12 @@ class Steps:
     """One sequence. A model with no cache is given all its tokens again at each step."""
 
     def __init__(self, module: Module) -> None:
-        plan = module._compiled().plan
-        feeds, results = {x.name: x for x in plan.feeds}, {x.name: x for x in plan.results}
+        program = module._compiled().program
+        feeds, results = {x.name: x for x in program.feeds}, {x.name: x for x in program.results}
         named = {name: re.sub("^past(_key_values?)?", "present", name) for name in feeds if name.startswith("past")}
-        self._state = dict(plan.state) | {past: present for past, present in named.items() if present in results}
-        self._counters = [x for x in plan.feeds if x.name in _COUNTERS]
-        rest = [x for x in plan.feeds if x.name not in _COUNTERS and x.name not in self._state]
+        self._state = dict(program.state) | {past: present for past, present in named.items() if present in results}
+        self._counters = [x for x in program.feeds if x.name in _COUNTERS]
+        rest = [x for x in program.feeds if x.name not in _COUNTERS and x.name not in self._state]
         if len(rest) != 1 or not rest[0].dtype.is_integer or len(rest[0].shape) != 2:
             raise UnsupportedError(
                 "besides its caches, masks and positions, a decoder must take one matrix of tokens; this one takes "

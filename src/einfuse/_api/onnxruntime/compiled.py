@@ -31,7 +31,7 @@ class Compiled:
         self._pinned = functools.lru_cache(_MOST_SHAPES)(self._compile_pinned)
         self.general = saved or self._compile_general()
         executable = self.general and self.general._executable
-        self._growing = [result for _, result in executable.plan.state] if executable else []
+        self._growing = [result for _, result in executable.program.state] if executable else []
 
     def run(self, feeds: Mapping[str, Any], *options: Any) -> dict[str, Any]:
         """`options` are those of `Module._run`."""

@@ -66,7 +66,7 @@ class InferenceSession:
             raise InputError(f"the second argument must be SessionOptions, not a {type(options).__name__}")
         self._saved = load(stored) if is_saved(stored) else None
         if self._saved:
-            self._model = Interface.of_ports((plan := self._saved._compiled().plan).feeds, plan.results)
+            self._model = Interface.of_ports((saved := self._saved._compiled().program).feeds, saved.results)
         else:
             self._model = Interface.read(stored, getattr(options, "_initializers", {}))
             if options.optimized_model_filepath:
@@ -146,7 +146,7 @@ class InferenceSession:
         from einfuse._frontends.onnx.interface import inferred
 
         executable = self._compiled.general and self._compiled.general._executable
-        results = {result.name: result for result in executable.plan.results} if executable else {}
+        results = {result.name: result for result in executable.program.results} if executable else {}
         return [inferred(x, results[x.name]) if x.name in results else copy.deepcopy(x) for x in self._model.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:

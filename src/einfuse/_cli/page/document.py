@@ -19,7 +19,7 @@ _COLUMNS = ("kernel", "operators", "time", "share", "FMA peak", "operations", "m
 
 
 def page_of(subject: Subject) -> str:
-    report, target = subject.report() | explain.describe(subject, None, None), subject.executable.plan.target
+    report, target = subject.report() | explain.describe(subject, None, None), subject.executable.program.target
     if not lacking(target):
         timed = profile.measure(subject, _SECONDS)
         kernels = [kernel | times for kernel, times in zip(report["kernels"], timed["kernels"], strict=True)]
@@ -117,6 +117,6 @@ def _kernels(section: Element, subject: Subject, kernels: Sequence[Report], weig
             add(inside, "pre", text)
         add(inside, "h3", "Code")
         if (first := shown.setdefault(kernel["code"], number)) == number:
-            add(inside, "pre", Kernel(calls[number], subject.executable.plan.codes[kernel["code"]]).source)
+            add(inside, "pre", Kernel(calls[number], subject.executable.program.codes[kernel["code"]]).source)
         else:
             add(add(inside, "p"), "a", f"The same as kernel {first}.", href=f"#kernel-{first}")
