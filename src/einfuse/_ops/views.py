@@ -166,9 +166,10 @@ def measured_slice(g: Builder, x: Tensor, axis: int, start: Expr, end: Expr, ste
     length = sub(first, last) if back else sub(last, first)
     extent = g.measure(build.select(build.apply("lt", 0, length), add(div(sub(length, 1), abs(step)), 1), 0))
     origin, step = g.measure(first), max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
-    # This holds by itself, but a later guard may replace the extent by another.
+    # These hold by themselves, but a later guard may replace a measured size by another.
     final = origin + (extent - 1) * step
-    g.require((final if back else n - 1 - final) * minimum(extent, 1), "a slice leaves an axis of {}", n)
+    for margin in (final, n - 1 - origin) if back else (n - 1 - final,):
+        g.require(margin * minimum(extent, 1), "a slice leaves an axis of {}", n)
     return narrow(g, x, axis, origin, extent, step if abs(step) < _NO_END else 1)
 
 
