@@ -34,10 +34,10 @@ MODELS = {
 
 
 def each_that_runs_here(path, monkeypatch):
-    """The name of a target, and the module as a host loads it that has only that one."""
+    """The name of a target, and the module as a host loads it that has no more than that one."""
     for name in FLEET:
         if not lacking(only := resolve_target(name)):
-            monkeypatch.setattr(fleet, "lacking", lambda x, only=only: [] if x.features == only.features else ["it"])
+            monkeypatch.setattr(fleet, "lacking", lambda x, only=only: set(x.features) - set(only.features))
             yield name, einfuse.load(path, 2)
             monkeypatch.undo()
 
