@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -171,16 +172,19 @@ def write_tokenizer(folder, llama, **config):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def test_a_checkpoint_in_shards(llama, tmp_path):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_a_checkpoint_in_shards(llama, tmp_path, dtype):
     from safetensors.numpy import save_file
 
     model, names = TinyModel("qwen2", ("F16",), heads=(2, 2)), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 1)
+    narrow = {name: array.astype(dtype) for name, (array, _) in model.stored.items()}
+    model.stored = {name: (array.astype(np.float32), "F32") for name, array in narrow.items()}
     parts = ["input_layernorm", "post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
     parts += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
     keys = ["model.embed_tokens", "model.norm", *(f"model.layers.0.{part}" for part in parts)]
     for kind in ("weight", "bias"):
-        found = {f"{key}.{kind}": model.stored.get(f"{names.get_name(key)}.{kind}") for key in keys}
-        save_file({key: x[0] for key, x in found.items() if x}, tmp_path / f"{kind}.safetensors")
+        found = {f"{key}.{kind}": narrow.get(f"{names.get_name(key)}.{kind}") for key in keys}
+        save_file({key: x for key, x in found.items() if x is not None}, tmp_path / f"{kind}.safetensors")
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64, "rms_norm_eps": 1e-5}
     write_tokenizer(tmp_path, llama, model_type="qwen2", rope_parameters={"rope_theta": 1000}, **sizes)
     list(generation := einfuse.generate(tmp_path, "Hello", 8))

@@ -110,8 +110,11 @@ class _Layers:
         packed, shape = Constant(name, stored.array.reshape(-1)), list(map(as_index, stored.shape))
         return gguf.dequantize_packed(self.g, packed, stored.form, shape), True
 
+    def _vector(self, name: str) -> Tensor:
+        return cast(self.g, self._weight(name, 1)[0], DType.FLOAT32)
+
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        return rms_norm(self.g, x, self._weight(f"{name}.weight", 1)[0], [x.rank - 1], self.decoder.epsilon)
+        return rms_norm(self.g, x, self._vector(f"{name}.weight"), [x.rank - 1], self.decoder.epsilon)
 
     def _linear(self, x: Tensor, name: str, tied: tuple[Tensor, bool] | None = None) -> Tensor:
         """GGUF's block types are meant for products with activations in bytes."""
@@ -122,7 +125,7 @@ class _Layers:
             self._rounded[x] = rounded_by_blocks(g, x)
         y = matmul(g, self._rounded[x] if is_quantized else x, transpose(g, cast(g, weight, DType.FLOAT32), [1, 0]))
         if self.decoder.weights(f"{name}.bias"):
-            return apply(g, "add", y, cast(g, self._weight(f"{name}.bias", 1)[0], DType.FLOAT32))
+            return apply(g, "add", y, self._vector(f"{name}.bias"))
         return y
 
     def _feed_forward(self, x: Tensor, layer: int) -> Tensor:
