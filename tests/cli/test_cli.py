@@ -136,6 +136,8 @@ def test_the_profile_has_the_kernels_that_explain_numbers(einfuse):
     explained = einfuse("explain model.txt --shape x=64x24 --json")["kernels"]
     for key in ("kernel", "nodes", "flops", "bytes"):
         assert [kernel[key] for kernel in report["kernels"]] == [kernel[key] for kernel in explained]
+    rates = [kernel["flops"] / kernel["predicted_cycles"] for kernel in report["kernels"]]
+    assert 0 < max(rates) < 100
     assert report["flops"] >= 2 * 64 * 24 * 40 and 1e8 < report["fma_peak"] < 1e15
     assert all(kernel["seconds"] > 0 and kernel["share_of_bandwidth"] > 0 for kernel in report["kernels"])
     with open("saved.json") as file:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -65,17 +65,15 @@ class Subject:
 
         Those of a call in a loop are totals.
         """
-        calls, totals = self.executable.program.calls, defaultdict[int, Counter[str]](Counter)
+        calls, totals = (
+            self.executable.program.calls,
+            defaultdict[int, dict[str, Any]](lambda: dict.fromkeys(_COSTS, ZERO)),
+        )
         for first, plan, sized, count in self._launches:
             for work, cost in itertools.product(sorted(sized.works, key=lambda work: work.phase), _COSTS):
                 value = getattr(plan.calls[work.call], cost).evaluate(sized.sizes.__getitem__)
                 totals[first + work.call][cost] += count * value
-        return {
-            number: replace(
-                calls[number], tasks=ZERO + x["tasks"], flops=ZERO + x["flops"], traffic=ZERO + x["traffic"]
-            )
-            for number, x in totals.items()
-        }
+        return {number: replace(calls[number], **x) for number, x in totals.items()}
 
     @property
     def is_on_gpu(self) -> bool:
