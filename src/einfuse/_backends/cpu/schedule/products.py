@@ -43,8 +43,10 @@ def schedule_product(script: Script, names: Sequence[str], attached: Sequence[st
             if (cores[name].has_weights or panel_site is None) and not blocking.resident:
                 prefetch_panels(script, name, packs[name], blocking.tile, *blocking.turn(script.stage(name)))
     computed = [pack for name in cores if not cores[name].has_weights for pack in packs[name]]
+    if any(panel_site or x.name in attached for name in computed for x in script.stage(name).operands):
+        block_site = None  # what a pack may need must be whole before it
     for name in reversed([*attached, *computed]):
-        schedule_at(script, name, panel_site if name in computed else None if computed else block_site)
+        schedule_at(script, name, panel_site if name in computed else block_site)
 
 
 def _direct(loops: Loops, names: Sequence[str], blocking: Blocking) -> tuple[Site | None, Site | None]:
