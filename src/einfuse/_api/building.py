@@ -36,6 +36,9 @@ def build_module(source: Source, shapes: Shapes, settings: Settings) -> Module:
 
 def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -> tuple[list[HostProgram], Array]:
     key = {
+        "source": source.digest,
+        "tuning": settings.tuning,
+        "state": settings.state,
         "shapes": sorted(shapes.items()),
         "reading": source.reading,
         "precision": settings.precision,
@@ -44,11 +47,7 @@ def _built(source: Source, shapes: Shapes, values: Values, settings: Settings) -
         "others": [(other.target, other.tuning) for other in settings.others],
         "threads": (settings.threads, bool(settings.others) and settings.takes_all_cores),
     }
-    entry = (
-        None
-        if source.digest is None or values
-        else cache.entry_for(source=source.digest, tuning=settings.tuning, state=settings.state, **key)
-    )
+    entry = None if source.digest is None or values else cache.entry_for(**key)
     with compiling():
         built = cache.load(entry, source.folder) if entry else None
         if built is None:

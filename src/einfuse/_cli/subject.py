@@ -65,10 +65,8 @@ class Subject:
 
         Those of a call in a loop are totals.
         """
-        calls, totals = (
-            self.executable.program.calls,
-            defaultdict[int, dict[str, Any]](lambda: dict.fromkeys(_COSTS, ZERO)),
-        )
+        calls = self.executable.program.calls
+        totals = defaultdict[int, dict[str, Any]](lambda: dict.fromkeys(_COSTS, ZERO))
         for first, plan, sized, count in self._launches:
             for work, cost in itertools.product(sorted(sized.works, key=lambda work: work.phase), _COSTS):
                 value = getattr(plan.calls[work.call], cost).evaluate(sized.sizes.__getitem__)

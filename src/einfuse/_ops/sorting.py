@@ -169,18 +169,23 @@ def top_places(g: Builder, x: Tensor, count: Index, largest: bool) -> Tensor:
     return _smallest(g, x, lambda value: sort_key(value, largest), count, _SYMBOLIC_LEVELS)
 
 
-def top_k(g: Builder, x: Tensor, count: Index, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """The values and their places. With the whole axis as `count`, this is a stable sort."""
+def _swapped_with_last(x: Tensor, axis: int) -> tuple[int, list[int]]:
+    """The axis counted from the front, and a permutation that takes it to the end and back."""
     axis, order = axis_of(axis, x.rank), list(range(x.rank))
     order[axis], order[-1] = order[-1], axis
+    return axis, order
+
+
+def top_k(g: Builder, x: Tensor, count: Index, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """The values and their places. With the whole axis as `count`, this is a stable sort."""
+    axis, order = _swapped_with_last(x, axis)
     places = transpose(g, top_places(g, transpose(g, x, order), count, largest), order)
     return gather_elements(g, x, places, axis), places
 
 
 def sort(g: Builder, x: Tensor, axis: int) -> Tensor:
     """The values alone, in ascending order. That is quicker than `top_k`, but a long axis gets -0 before 0."""
-    axis, order = axis_of(axis, x.rank), list(range(x.rank))
-    order[axis], order[-1] = order[-1], axis
+    axis, order = _swapped_with_last(x, axis)
     rows = transpose(g, x, order)
     if _is_short(rows):
         return top_k(g, x, x.shape[axis], axis, largest=False)[0]

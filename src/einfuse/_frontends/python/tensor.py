@@ -178,12 +178,14 @@ class Tensor:
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
+    def _equality(self, ufunc: np.ufunc, other: Value) -> Value:
+        return NotImplemented if other is None or isinstance(other, str) else call("operator", ufunc, self, other)
+
     def __eq__(self, other: Value) -> Value:
-        return NotImplemented if other is None or isinstance(other, str) else call("operator", np.equal, self, other)
+        return self._equality(np.equal, other)
 
     def __ne__(self, other: Value) -> Value:
-        is_other = other is None or isinstance(other, str)
-        return NotImplemented if is_other else call("operator", np.not_equal, self, other)
+        return self._equality(np.not_equal, other)
 
     def __hash__(self) -> int:
         return hash(self._number()) if self._is_scalar and ACTIVE.get() else object.__hash__(self)
